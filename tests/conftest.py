@@ -1,0 +1,19 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from algos import ppo_continuous
+
+ppo_continuous.import_envpool()  # before any test imports envpool itself, or MuJoCo could not render
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def scratch_folder(tmp_path, monkeypatch):
+    """Every test works in an empty folder, and W&B keeps its files there too."""
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / ".wandb"))

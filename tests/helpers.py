@@ -1,0 +1,111 @@
+"""Ways to run a script and to read what it left."""
+
+import json
+import os
+import signal
+import struct
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from algos import ppo_continuous as ppo
+
+ROOT = Path(__file__).parents[1]
+SCRIPT = ROOT / "algos" / "ppo_continuous.py"
+SMALL = dict(num_envs=4, num_steps=16, num_minibatches=2, update_epochs=2, eval_episodes=2, num_threads=1, cuda=False)
+
+
+def toy_args(name="Steps-v0", env_kwargs=None, **overrides):
+    defaults = SMALL | dict(env_id=f"toy_envs:{name}", env_kwargs=env_kwargs or {}, total_timesteps=256)
+    return ppo.Args(**defaults | overrides)
+
+
+def toy_flags(name="Steps-v0", **overrides):
+    values = SMALL | dict(env_id=f"toy_envs:{name}", total_timesteps=256, run_dir="run") | overrides
+    return [f"{ppo.flag(k)}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in values.items() if v is not None]
+
+
+def start(*words, env=None, **options):
+    """Start Python in a process group of its own, with the project and the toy environments importable."""
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])} | (env or {})
+    return subprocess.Popen(
+        [sys.executable, *map(str, words)],
+        env={name: value for name, value in variables.items() if value is not None},
+        **dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True) | options,
+    )
+
+
+def python(*words, **options):
+    """Run Python to its end, and return the exit status and all that it printed."""
+    process = start(*words, **options)
+    output = process.communicate(timeout=600)[0]
+    return process.returncode, output
+
+
+def wait_for(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def unfinished(monkeypatch, args, iterations=2):
+    """Train until a signal stops the run, after some iterations."""
+    collect, calls = ppo.collect, iter(range(1000))
+
+    def interrupted(*inputs):
+        if next(calls) == iterations:
+            signal.raise_signal(signal.SIGTERM)
+        return collect(*inputs)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(ppo, "collect", interrupted)
+        ppo.train(args)
+    return args.run_dir
+
+
+def rows(run_dir):
+    return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+def result(run_dir):
+    return json.loads(Path(run_dir, "result.json").read_text())
+
+
+def checkpoint(run_dir):
+    return torch.load(Path(run_dir, "checkpoint.pt"), weights_only=True)
+
+
+def same_weights(first, second):
+    a, b = checkpoint(first)["agent"], checkpoint(second)["agent"]
+    return all(torch.equal(a[name], b[name]) for name in a)
+
+
+def load_agent(run_dir):
+    saved = checkpoint(run_dir)
+    agent = ppo.Agent(ppo.Args(**ppo.load_config(Path(run_dir))["args"]), ppo.Spaces(**saved["spaces"]))
+    agent.load_state_dict(saved["agent"])
+    return agent
+
+
+def wandb_records(path):
+    """Decode a .wandb file: a 7-byte header, then chunks with 7-byte headers of their own, in 32 KiB blocks."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, pending, records = Path(path).read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if (left := 32768 - position % 32768) < 7:
+            position += left
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or the last piece of one
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records

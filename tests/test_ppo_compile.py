@@ -1,0 +1,69 @@
+"""The compiled path on a CPU, and on a GPU where there is one."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import checkpoint, result, toy_args, unfinished
+
+from algos import ppo_continuous as ppo
+
+gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+devices = pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=gpu)])
+
+
+@devices
+def test_compiled_training_matches_eager(cuda):
+    eager, compiled = (ppo.train(toy_args("Target-v0", cuda=cuda, compile=flag)) for flag in (False, True))
+    torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-3, rtol=1e-3)
+
+
+@devices
+def test_a_compiled_graph_replays_neither_noise_nor_learning_rate(cuda, monkeypatch):
+    actions, weights, update = [], [], ppo.update
+
+    def spy(loss_fn, optimizer, batch, args):
+        if len(actions) >= 4:  # by now any graph has been captured
+            optimizer.param_groups[0]["lr"] = 0.0
+        metrics = update(loss_fn, optimizer, batch, args)
+        actions.append(batch.actions.cpu())
+        weights.append(optimizer.flat.clone())
+        return metrics
+
+    monkeypatch.setattr(ppo, "update", spy)
+    ppo.train(toy_args("Target-v0", cuda=cuda, compile=True, init_std=1.0, total_timesteps=64 * 20))
+    samples = torch.cat(actions[4:])
+    assert samples.std(0).tolist() == pytest.approx([1, 1], abs=0.1) and len(samples.unique(dim=0)) == 1024
+    assert not torch.equal(weights[2], weights[3]) and torch.equal(weights[3], weights[-1])
+
+
+@gpu
+def test_minibatches_stay_on_the_gpu_and_never_wait_for_it(monkeypatch):
+    minimise, loss, seen = ppo.FlatAdam.minimise, ppo.ppo_loss, []
+
+    def strict_loss(agent, batch, args):
+        seen.extend(column.device.type for column in batch)
+        torch.cuda.set_sync_debug_mode("error")
+        return loss(agent, batch, args)
+
+    def strict_minimise(optimizer, value):
+        try:
+            return minimise(optimizer, value)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(ppo, "ppo_loss", strict_loss)
+    monkeypatch.setattr(ppo.FlatAdam, "minimise", strict_minimise)
+    ppo.train(toy_args(cuda=True, compile=False))
+    assert set(seen) == {"cuda"}
+
+
+@gpu
+@pytest.mark.parametrize("first_on_gpu", [False, True])
+def test_a_run_resumes_on_another_device(first_on_gpu, monkeypatch):
+    settings = dict(run_dir=Path("run"), total_timesteps=6400, learning_rate=3e-3)
+    unfinished(monkeypatch, toy_args("Target-v0", cuda=first_on_gpu, **settings))
+    run = ppo.train(toy_args("Target-v0", cuda=not first_on_gpu, **settings))
+    assert result(run)["global_step"] == 6400
+    assert ppo.load_policy(run)(np.zeros((1, 1)))[0] == pytest.approx([11.5, 0], abs=0.15)

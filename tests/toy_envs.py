@@ -1,0 +1,168 @@
+"""Tiny environments whose right values are known. Importing this module registers them."""
+
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete
+
+
+class Steps(gym.Env):
+    """Episodes of `length` steps that end by termination or at a time limit, whatever the agent does."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 30}  # noqa: RUF012
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Box(-1, 1, (1,))
+
+    def __init__(self, length=5, ending="terminated", clock=True, rewards="every", delay=0.0, render_mode=None):
+        self.length, self.ending, self.clock, self.rewards, self.delay = length, ending, clock, rewards, delay
+        self.render_mode = render_mode
+
+    def observe(self):
+        return np.array([self.t * self.clock], np.float32)
+
+    def reward(self, action):
+        return float(self.rewards == "every" or self.t == self.length)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        if self.delay:
+            time.sleep(self.delay)
+        self.t += 1
+        end = self.t == self.length
+        terminated, truncated = end and self.ending != "truncated", end and self.ending != "terminated"
+        return self.observe(), self.reward(action), terminated, truncated, {}
+
+    def render(self):
+        return np.full((33, 47, 3), 40 * self.t % 256, np.uint8)
+
+
+class Target(Steps):
+    """One step, rewarded for an action near `best`. It raises on an action out of bounds."""
+
+    def __init__(self, low=(10, -1), high=(12, 3), best=(11.5, 0), **kwargs):
+        super().__init__(length=1, **kwargs)
+        self.action_space = Box(np.array(low, np.float32), np.array(high, np.float32))
+        self.best = np.array(best)
+
+    def reward(self, action):
+        assert self.action_space.contains(action), action
+        return -float(np.square(action - self.best).sum())
+
+
+class Offset(Steps):
+    """Observations are 1000 +- 1, and the best action is half the deviation."""
+
+    def __init__(self):
+        super().__init__(length=1)
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        self.t, self.x = 0, self.np_random.uniform(-1, 1)
+        return self.observe(), {}
+
+    def observe(self):
+        return np.array([1000 + self.x], np.float32)
+
+    def reward(self, action):
+        return -float((action[0] - self.x / 2) ** 2)
+
+
+class Coin(Steps):
+    """A coin picks one step worth 0, or `long` steps worth 1 in all."""
+
+    def __init__(self, long=200):
+        super().__init__()
+        self.long = long
+
+    def reset(self, *, seed=None, options=None):
+        outcome = super().reset(seed=seed)
+        self.length = self.long if self.np_random.random() < 0.5 else 1
+        return outcome
+
+    def reward(self, action):
+        return float(self.t == self.long)
+
+
+class Numbered(Steps):
+    """Every step pays the number of this instance, counted from the last `Numbered.count = 0`."""
+
+    count = 0
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None:
+            Numbered.count += 1
+            self.number = Numbered.count
+        return super().reset(seed=seed)
+
+    def reward(self, action):
+        return float(self.number)
+
+
+class Cue(Steps):
+    """A Dict observation whose Discrete entry says which action is best."""
+
+    observation_space = Dict(cue=Discrete(3, start=-1), more=Dict(grid=Box(0, 1, (2, 2)), scalar=Box(0, 1, ())))
+
+    def __init__(self):
+        super().__init__(length=1)
+
+    def observe(self):
+        if self.t == 0:
+            self.cue = int(self.np_random.integers(-1, 2))
+        return {"cue": self.cue, "more": {"grid": np.zeros((2, 2), np.float32), "scalar": np.zeros((), np.float32)}}
+
+    def reward(self, action):
+        return -float((action[0] - self.cue / 2) ** 2)
+
+
+class Faulty(Steps):
+    """Breaks on an instance's `after`-th step."""
+
+    def __init__(self, fault="raise", after=20):
+        super().__init__()
+        self.fault, self.left = fault, after
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        self.left -= 1
+        if self.left <= 0:
+            if self.fault == "raise":
+                raise ZeroDivisionError("the toy broke")
+            obs, reward = (obs * np.nan, reward) if self.fault == "observation" else (obs, np.inf)
+        return obs, reward, *rest
+
+
+class Vector(gym.vector.VectorEnv):
+    """A vector_entry_point that reuses its buffer. Row i's episodes last i + 2 steps, observe the step and pay 1."""
+
+    single_observation_space, single_action_space = Steps.observation_space, Steps.action_space
+
+    def __init__(self, num_envs, mode="NextStep"):
+        self.num_envs, self.mode = num_envs, mode
+        self.metadata = {"autoreset_mode": gym.vector.AutoresetMode(mode)}
+        self.lengths, self.t = np.arange(num_envs) + 2, np.zeros((num_envs, 1), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.t[options["reset_mask"] if options and self.mode == "Disabled" else slice(None)] = 0
+        return self.t, {}
+
+    def step(self, actions):
+        filler = self.t[:, 0] == self.lengths
+        self.t += 1
+        self.t[filler] = 0
+        done, info = self.t[:, 0] == self.lengths, {}
+        if self.mode == "SameStep":
+            info["final_obs"] = self.t.copy()
+            self.t[done] = 0
+        return self.t, np.where(filler, 0.0, 1.0), done, np.zeros_like(done), info
+
+
+for kind in (Steps, Target, Offset, Coin, Numbered, Cue, Faulty):
+    gym.register(f"{kind.__name__}-v0", entry_point=kind, disable_env_checker=True)
+gym.register("ns/Toy-v0", entry_point=Steps, disable_env_checker=True)
+gym.register("Vector-v0", vector_entry_point=Vector)
