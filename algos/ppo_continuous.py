@@ -125,18 +125,20 @@ class Normaliser(nn.Module):
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.ones(shape))
+        self.std = nn.Buffer(torch.ones(shape))
 
     def update(self, x: Tensor) -> None:
         self.count += len(x)
         weight, shift = len(x) / self.count, x.mean(0) - self.mean
         self.var.lerp_(x.var(0, correction=0), weight).add_(weight * (1 - weight) * shift**2)
         self.mean += weight * shift
+        self.std.copy_((self.var + 1e-8).sqrt())
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / (self.var + 1e-8).sqrt()
+        return (x - self.mean) / self.std
 
     def inverse(self, x: Tensor) -> Tensor:
-        return x * (self.var + 1e-8).sqrt() + self.mean
+        return x * self.std + self.mean
 
 
 def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
@@ -146,12 +148,6 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
-def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
-    return nn.Sequential(
-        linear(inputs, hidden), nn.Tanh(), linear(hidden, hidden), nn.Tanh(), linear(hidden, outputs, output_gain)
-    )
-
-
 class Agent(nn.Module):
     """A Gaussian policy and a value function. Both networks take `normalise(obs)`."""
 
@@ -159,8 +155,22 @@ class Agent(nn.Module):
         super().__init__()
         self.obs_norm = Normaliser(spaces.obs_size)
         self.value_norm = Normaliser()
-        self.actor = mlp(spaces.obs_size, args.hidden_size, spaces.action_size, output_gain=0.01)
-        self.critic = mlp(spaces.obs_size, args.hidden_size, 1, output_gain=1.0)
+        width = args.hidden_size
+        self.actor = nn.Sequential(
+            linear(spaces.obs_size, width),
+            nn.Tanh(),
+            linear(width, width),
+            nn.Tanh(),
+            linear(width, spaces.action_size, gain=0.01),  # so that every state starts with a mean near 0
+        )
+        self.critic = nn.Sequential(
+            linear(spaces.obs_size, width),
+            nn.LayerNorm(width),
+            nn.ReLU(inplace=True),
+            linear(width, width),
+            nn.ReLU(inplace=True),
+            linear(width, 1, gain=1.0),
+        )
         self.log_std = nn.Parameter(torch.full((spaces.action_size,), math.log(args.init_std)))
         self.bounded = nn.Buffer(torch.tensor(spaces.bounded, dtype=torch.float32).flatten())
 
@@ -169,7 +179,7 @@ class Agent(nn.Module):
 
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
         """Unit Gaussian noise samples the policy, and zero noise gives its most likely action."""
-        return self.actor(self.normalise(obs)) + self.log_std.exp() * noise
+        return self.actor(self.normalise(obs)).addcmul(self.log_std.exp(), noise)
 
     def value(self, obs: Tensor) -> Tensor:
         """The expected discounted return, in the environment's reward units."""
@@ -274,18 +284,18 @@ class FlatAdam(torch.optim.Adam):
 @torch.no_grad()
 def collect(act: Callable[[Tensor, Tensor], Tensor], envs: "Envs", run: "Run", num_steps: int) -> Rollout:
     """Step the environments. Only the actor runs here: values and probabilities are cheaper in one batch."""
-    obs = torch.empty(num_steps, *envs.obs.shape, device=run.device)
-    actions = torch.empty(num_steps, len(envs.obs), envs.spaces.action_size, device=run.device)
-    noise = torch.randn_like(actions)
-    outcomes = []
-    for t in range(num_steps):
+    observations, actions, outcomes = [], [], []
+    for noise in torch.randn(num_steps, len(envs.obs), envs.spaces.action_size, device=run.device):
         with run.timer("inference"):
-            obs[t] = torch.from_numpy(envs.obs)
-            actions[t] = action = act(obs[t], noise[t])
+            obs = torch.from_numpy(envs.obs).to(run.device)
+            action = act(obs, noise)
             bounded_action = envs.spaces.to_bounds(action.cpu().numpy())
         with run.timer("simulator"):
             outcomes.append(envs.step(bounded_action))
-    return Rollout(obs, actions, *(torch.as_tensor(np.stack(x), device=run.device) for x in zip(*outcomes)))
+        observations.append(obs)
+        actions.append(action)
+    columns = (torch.from_numpy(np.stack(column)).to(run.device) for column in zip(*outcomes))
+    return Rollout(torch.stack(observations), torch.stack(actions), *columns)
 
 
 @torch.no_grad()
@@ -457,8 +467,9 @@ def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any
     compiled = torch.compile(function, mode="reduce-overhead" if on_gpu else None, dynamic=False)
 
     def call(*inputs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()  # the previous call's outputs may now be overwritten
-        return compiled(*inputs)
+        torch.compiler.cudagraph_mark_step_begin()  # the graph may now overwrite its previous outputs
+        outputs = compiled(*inputs)
+        return outputs.clone() if isinstance(outputs, Tensor) else outputs  # a rollout keeps its actions
 
     return call
 

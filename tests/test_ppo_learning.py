@@ -5,8 +5,8 @@ import math
 
 import numpy as np
 import pytest
-import toy_envs
 import torch
+import toy_envs
 from helpers import checkpoint, load_agent, python, result, rows, same_weights, toy_args
 
 from algos import ppo_continuous as ppo

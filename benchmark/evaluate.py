@@ -1,0 +1,136 @@
+"""Evaluate a run's checkpoint, finished or not. This executes the run directory's script.py.
+
+python -m benchmark.evaluate RUN_DIR --episodes 100
+python -m benchmark.evaluate RUN_DIR --video policy.gif --env-kwargs '{"max_episode_steps": 200}'
+python -m benchmark.evaluate RUN_DIR --watch
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmark.cli import ToolError, add_switch, at_least, make_parser, run_tool
+from benchmark.runs import EVALUATIONS, UnusableRunError, read_rows
+from benchmark.scripts import load_script
+
+POLL_SECONDS = 0.5
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(text)}
+    except (ValueError, TypeError):
+        raise argparse.ArgumentTypeError(f"""must be a JSON object such as '{{"g": 9.8}}', not {text}""") from None
+
+
+def parse_args(argv: list[str]) -> argparse.Namespace:
+    parser = make_parser("evaluate", __doc__)
+    add = parser.add_argument
+    add("run_dir", type=Path, metavar="RUN_DIR")
+    add("--episodes", type=at_least(1), default=10, help="how many (default: 10)")
+    add("--seed", type=at_least(0), help="for the environments and the sampling (default: the run's)")
+    add("--env-kwargs", type=json_object, metavar="JSON", help="laid over the run's own")
+    add("--video", type=Path, metavar="FILE", help="record the first episode, as .mp4 or .gif")
+    add_switch(parser, "deterministic", True, "take the most likely action; False samples (default: True)")
+    add_switch(parser, "watch", False, f"evaluate each new checkpoint into {EVALUATIONS}, until the run finishes")
+    args = parser.parse_args(argv)
+    if args.video and args.video.suffix.lower() not in (".mp4", ".gif"):
+        parser.error(f"--video must end in .mp4 or .gif, not {args.video.name}")
+    return args
+
+
+def evaluate(script: Any, run_dir: Path, args: argparse.Namespace) -> list[float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        film = Path(scratch, "video.mp4") if args.video else None
+        seed = {} if args.seed is None else {"seed": args.seed}
+        options = {"episodes": args.episodes, "deterministic": args.deterministic, "env_kwargs": args.env_kwargs}
+        try:
+            returns = script.evaluate(run_dir, video=film, **options, **seed)
+        except Exception as error:
+            if type(error).__module__ != script.__name__:
+                raise  # from the environment, say, where the traceback helps
+            raise ToolError(str(error).replace(str(run_dir), str(args.run_dir))) from error
+        if film:
+            args.video.parent.mkdir(parents=True, exist_ok=True)
+            if args.video.suffix.lower() == ".gif":
+                from benchmark.gif import write_gif
+
+                write_gif(film, film := film.with_suffix(".gif"))
+            shutil.copyfile(film, args.video)
+    return [float(x) for x in returns]
+
+
+def describe(returns: list[float], deterministic: bool) -> str:
+    spread = f" ± {statistics.stdev(returns):.2f} (standard deviation)" if len(returns) > 1 else ""
+    kind = "deterministic" if deterministic else "sampled"
+    return f"return {statistics.mean(returns):.2f}{spread} over {len(returns)} {kind} episode{'s' * (len(returns) > 1)}"
+
+
+def evaluate_newest(script: Any, args: argparse.Namespace) -> None:
+    """Evaluate a private copy, so that the step and the weights belong together, and append a row."""
+    import torch
+
+    log = args.run_dir / EVALUATIONS
+    settings = {name: getattr(args, name) for name in ("episodes", "seed", "deterministic", "env_kwargs")}
+    try:
+        rows = list(read_rows(log)) if log.exists() else []
+    except UnusableRunError as reason:
+        raise ToolError(f"{reason}. Repair it, or move it out of {args.run_dir}.") from None
+    if rows and rows[-1].get("settings") != settings:
+        raise ToolError(f"{log} was made with {rows[-1].get('settings')}. Pass the same, or move that file away.")
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in ("config.json", "script.py", "checkpoint.pt"):
+            shutil.copyfile(args.run_dir / name, Path(scratch, name))
+        returns = evaluate(script, Path(scratch), args)
+        progress = torch.load(Path(scratch, "checkpoint.pt"), map_location="cpu", weights_only=True)["progress"]
+    row = {name: progress[name] for name in ("global_step", "wall_time")}
+    row |= {"eval/episodic_return": statistics.mean(returns), "returns": returns, "settings": settings}
+    rows = [old for old in rows if old["global_step"] < row["global_step"]] + [row]
+    partial = log.with_suffix(".partial")
+    partial.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    partial.replace(log)
+    print(f"step {row['global_step']:,}: {describe(returns, args.deterministic)}", flush=True)
+
+
+def watch(args: argparse.Namespace) -> None:
+    checkpoint, script, seen = args.run_dir / "checkpoint.pt", None, None
+    print(f"Watching for checkpoints in {args.run_dir} until the run finishes. Ctrl-C stops.", flush=True)
+    while True:
+        finished = (args.run_dir / "result.json").exists()  # first, so that the last checkpoint is not missed
+        if checkpoint.exists() and (stamp := checkpoint.stat().st_mtime_ns) != seen:
+            script, seen = script or load_script(args.run_dir / "script.py"), stamp
+            evaluate_newest(script, args)
+        if finished:
+            return
+        time.sleep(POLL_SECONDS)
+
+
+def main(argv: list[str]) -> int:
+    args = parse_args(argv)
+    live = args.watch and not (args.run_dir / "result.json").exists()
+    if not live and not (args.run_dir / "checkpoint.pt").exists():
+        raise ToolError(
+            f"there is no checkpoint.pt in {args.run_dir}. Pass the directory of one run that has saved, "
+            "or wait for its first save."
+        )
+    import torch
+
+    torch.set_num_threads(1)  # leave the cores to the training run
+    if args.watch:
+        watch(args)
+    else:
+        returns = evaluate(load_script(args.run_dir / "script.py"), args.run_dir, args)
+        print("episodes:", *(f"{x:.2f}" for x in returns))
+        print(describe(returns, args.deterministic))
+    if args.video:
+        print(f"video: {args.video}")
+    return 0
+
+
+if __name__ == "__main__":
+    run_tool(main)

@@ -1,0 +1,87 @@
+"""Child processes: starting them without a shell, stopping them in time, and reading why one failed."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+GRACE_SECONDS = 8  # to save after SIGTERM, which leaves time to kill and exit within 10
+
+
+class Child:
+    """A command in a process group of its own, with its output appended to a log."""
+
+    def __init__(self, words: list[str], log: Path, variables: Mapping[str, str]) -> None:
+        self.log = log
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with log.open("ab") as output:
+            self.log_start = output.tell()
+            self.process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8", **variables},
+                start_new_session=True,
+            )
+
+    def stop(self, force: bool = False) -> None:
+        """Signal the whole group, since the script may sit behind a launcher or have workers."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            if sys.platform == "win32":
+                self.process.terminate()
+            else:
+                os.killpg(self.process.pid, signal.SIGKILL if force else signal.SIGTERM)
+
+    def error(self) -> str:
+        """Why it failed, in one line."""
+        status = self.process.returncode
+        if status < 0 or status in (130, 143):
+            return f"stopped by signal {abs(status) % 128}"
+        with self.log.open("rb") as log:
+            log.seek(max(self.log_start, self.log.stat().st_size - 65536))
+            return last_error(log.read().decode(errors="replace")) or f"exit status {status}"
+
+
+def python_path(folder: Path) -> dict[str, str]:
+    """The variable that lets a child import from a folder."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def last_error(output: str) -> str:
+    """The message that ends a script's output: a usage box, an exception, or else the last line."""
+    if boxes := re.findall(r"╭.*\n((?:│.*\n)+)╰", output):
+        return " ".join(boxes[-1].partition("──")[0].replace("│", " ").split())
+    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    errors = [line for line in lines if re.match(r"error: |[\w.]*(Error|Exception)\b", line)]
+    return (errors or lines or [""])[-1].removeprefix("error: ")
+
+
+def stop_all(children: Iterable[Child]) -> None:
+    children = list(children)
+    for child in children:
+        child.stop()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for child in children:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.process.wait(max(0, deadline - time.monotonic()))
+        child.stop(force=True)
+        child.process.wait()
+
+
+@contextlib.contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    """Collect Ctrl-C, SIGTERM and a hang-up in a list, for a loop to act on. nohup stays in force."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    with contextlib.ExitStack() as restore:
+        for number in numbers:
+            restore.callback(signal.signal, number, signal.signal(number, lambda n, _: received.append(n)))
+        yield received

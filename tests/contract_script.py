@@ -1,0 +1,36 @@
+"""The least that keeps the contract, for testing the runner. Its return is gain x seed, and some ids misbehave."""
+
+import argparse
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+parser = argparse.ArgumentParser()
+for flag in ("--env-id", "--run-dir", "--track", "--compile", "--cuda", "--refuse"):
+    parser.add_argument(flag, nargs="?", const="True")
+for flag, default in (("--seed", 1), ("--num-threads", 0), ("--total-timesteps", 10), ("--gain", 1.0)):
+    parser.add_argument(flag, type=type(default), default=default)
+parser.add_argument("--exp-name", default=Path(__file__).stem)
+args = parser.parse_args()
+
+if args.env_id == args.refuse:
+    parser.error("meant for another script")
+if args.env_id == "Early":
+    raise RuntimeError("no licence")
+if args.env_id == "Deaf":
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+run = Path(args.run_dir)
+run.mkdir(parents=True, exist_ok=True)
+config = {"format": 1, "args": vars(args), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+(run / "config.json").write_text(json.dumps(config))
+(run / "script.py").write_text(Path(__file__).read_text())
+time.sleep(60 if args.env_id == "Deaf" else 0)
+score = 1 / 0 if args.env_id == "Crash" else args.gain * args.seed
+row = {"global_step": 10, "wall_time": 1}
+(run / "metrics.jsonl").write_text(json.dumps(row | {"charts/episodic_return": score}) + "\n")
+if args.env_id != "Silent":
+    (run / "result.json").write_text(json.dumps(row | {"train_return": score, "eval_returns": [score]}))
+print("trained")

@@ -1,0 +1,188 @@
+"""benchmark.report, on run directories whose scores are known."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fake_runs import write_experiment, write_run
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from benchmark import plots, report
+from benchmark.cli import ToolError
+from benchmark.runs import RETURN, find_run_dirs, read_rows
+from benchmark.scores import collect_scores
+from benchmark.tables import Table
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(plots, "write_curves", lambda *_: None)
+
+
+def collect(metric=RETURN):
+    return collect_scores(find_run_dirs([Path("runs")]), metric)
+
+
+def test_tables_and_figures(capsys):
+    write_experiment("my_ppo", {"Hopper-v4": [1000, 2000, 3000], "Pendulum-v1": [-150, -250]})
+    assert report.main(["runs"]) == 0
+    hopper, pendulum = read_csv("runs/scores.csv")
+    assert (hopper["seeds"], hopper["train return"], hopper["train return std"]) == ("3", "2000", "1000")
+    assert (hopper["eval return"], hopper["Tianshou PPO"], hopper["minutes"]) == ("2010", "2483", "1.0")
+    assert (pendulum["train return"], pendulum["Tianshou PPO"]) == ("-200.0", "")
+    assert [float(row["train_return"]) for row in read_csv("runs/seeds.csv")] == [1000, 2000, 3000, -150, -250]
+    printed = capsys.readouterr().out
+    for text in (printed, Path("runs/scores.md").read_text(encoding="utf-8")):
+        assert "2000 ± 1000" in text and "standard deviation" in text and "mean of 10 seeds, -v3 tasks" in text
+    assert "want of a reference (--reference ID LOW HIGH): Pendulum-v1" in printed
+    assert r"Hopper-v4 & my\_ppo & 3 & 1000 & 2000 $\pm$ 1000" in Path("runs/scores.tex").read_text()
+    for name in ("curves_steps", "curves_time"):
+        assert Path(f"runs/{name}.pdf").read_bytes().startswith(b"%PDF")
+        pixels = np.array(Image.open(f"runs/{name}.png").convert("RGB"))
+        assert (pixels == (0x00, 0x72, 0xB2)).all(-1).sum() > 1000
+
+
+@pytest.mark.parametrize(("against_time", "end"), [(False, 1000), (True, 60)])
+def test_the_line_is_the_mean_and_the_band_one_deviation(against_time, end):
+    write_experiment("ppo", {"Hopper-v4": [1000, 2000, 3000]})
+    figure = plots.draw(collect()[0], RETURN, against_time)
+    x, y = figure.axes[0].lines[0].get_data()
+    assert (x[0], x[-1]) == (end / 10, end) and y == pytest.approx(2000 * x / end)
+    assert figure.axes[0].collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(3000)
+    assert "over 3 seeds, each averaged in 50 bins" in figure.legends[0].get_title().get_text()
+
+
+def test_adding_an_experiment_changes_no_other_number(no_figures):
+    write_experiment("a", {"Hopper-v4": [2483, 2483 * 2], "Ant-v4": [0, 3141 * 3]})
+    report.main(["runs", "--out-dir", "alone"])
+    write_experiment("b", {"Hopper-v4": [9000, 9001], "Ant-v4": [1, 2]})
+    report.main(["runs", "--out-dir", "both"])
+    [alone], (beside, _) = read_csv("alone/iqm.csv"), read_csv("both/iqm.csv")
+    assert alone == beside and alone["IQM"] == "1.500"
+    [pair] = read_csv("both/improvement.csv")
+    assert (pair["experiment"], pair["improves on"], pair["probability"]) == ("b", "a", "0.750")
+
+
+def test_own_reference(no_figures):
+    write_experiment("a", {"Pendulum-v1": [-400, -200]})
+    report.main(["runs", "--reference", "Pendulum-v1", "-1100", "-100"])
+    assert read_csv("runs/iqm.csv")[0]["IQM"] == "0.800"
+
+
+def test_another_metric_weighs_rows_by_their_episodes(no_figures):
+    run = write_run("runs/a")
+    log = [(900, 1, 1000.0), (950, 3, 1.0), (1000, 1, 5.0)]
+    names = ("global_step", "charts/episodes", "charts/average_reward")
+    (run / "metrics.jsonl").write_text("".join(json.dumps(dict(zip(names, x), wall_time=1)) + "\n" for x in log))
+    report.main(["runs", "--metric", "charts/average_reward"])
+    [row] = read_csv("runs/scores_charts_average_reward.csv")
+    assert row["charts/average_reward"] == "2.000" and "Tianshou PPO" not in row
+    with pytest.raises(ToolError, match=r"no run logged 'reward'.*charts/average_reward"):
+        report.main(["runs", "--metric", "reward"])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("result.json", None, "unfinished, at 100%"),
+        ("result.json", '{"global_st', "result.json is missing or damaged"),
+        ("result.json", '{"global_step": 1, "wall_time": 1, "train_return": NaN, "eval_returns": []}', "result.json"),
+        ("config.json", "[]", "config.json is missing or damaged"),
+        ("config.json", '{"format": 2}', "needs a newer BriskRL"),
+        ("script.py", None, "script.py is missing"),
+        ("metrics.jsonl", None, "metrics.jsonl is missing"),
+        ("metrics.jsonl", 'junk\n{"global_step": 1, "wall_time": 1}\n', "line 1 of metrics.jsonl is damaged"),
+    ],
+)
+def test_damaged_run_is_named_and_left_out(name, content, reason):
+    write_run("runs/good", 100)
+    path = write_run("runs/bad", 900, seed=2) / name
+    path.unlink() if content is None else path.write_text(content)
+    scores, [note] = collect()
+    assert [score.value for score in scores["Hopper-v4", "ppo"]] == [100]
+    assert str(path.parent) in note and reason in note
+
+
+def test_crashed_run_does_not_count():
+    write_experiment("ppo", {"Hopper-v4": [1, 2, 3, 4]})
+    crashed = write_run("runs/crashed", 1000, seed=5, finished=False)
+    scores, notes = collect()
+    assert len(scores["Hopper-v4", "ppo"]) == 4 and notes == [f"Left out {crashed}: unfinished, at 40%"]
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.integers(0, 200))
+def test_a_log_cut_anywhere_gives_its_whole_rows(cut):
+    text = "".join(json.dumps({"global_step": i, "wall_time": 0.5}) + "\n" for i in range(6))[:cut]
+    Path("log").write_text(text)
+    assert [row["global_step"] for row in read_rows(Path("log"))] == list(range(text.count("}")))
+
+
+def test_experiments_are_told_apart_by_flags_and_source_but_not_by_device():
+    write_run("runs/a", 1, cuda=True)
+    write_run("runs/b", 2, seed=2, cuda=False)
+    write_run("runs/c", 3, gamma=0.9)
+    write_run("runs/d", 4, exp_name="fork")
+    write_run("runs/e", 5, exp_name="fork", source="# edited")
+    groups = {label: [score.value for score in group] for (_, label), group in collect()[0].items()}
+    assert (groups.pop("ppo (gamma=0.99)"), groups.pop("ppo (gamma=0.9)")) == ([1, 2], [3])
+    assert sorted(groups.values()) == [[4], [5]] and all(label.startswith("fork (source ") for label in groups)
+
+
+def test_a_seed_counts_once():
+    write_run("runs/a")
+    write_run("runs/copy")
+    assert len(find_run_dirs([Path("runs"), Path("runs/a").absolute()])) == 2
+    scores, [note] = collect()
+    assert len(scores["Hopper-v4", "ppo"]) == 1 and "repeats seed 1" in note
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"),
+    [
+        (dict(total_timesteps=2000), "mixes budgets: 1000 steps; 2000 steps"),
+        (dict(backend="gymnasium"), "mixes protocols"),
+        (dict(env_kwargs={"repeat_action_probability": 0.25}), "mixes protocols"),
+    ],
+)
+def test_mixtures_get_a_warning(change, warning):
+    write_run("runs/a")
+    write_run("runs/b", seed=2, **change)
+    [note] = collect()[1]
+    assert warning in note
+
+
+def test_nothing_to_report():
+    write_run("runs/a", finished=False)
+    with pytest.raises(ToolError, match=r"(?s)no finished run.*at 40%"):
+        report.main(["runs"])
+    with pytest.raises(ToolError, match="not a directory"):
+        report.main(["rnus"])
+    assert [path.name for path in Path("runs").iterdir()] == ["a"]
+
+
+def test_names_stay_text():
+    name = r"=1+1 | $\bad_50%$"
+    write_run("runs/a", exp_name=name, env_id="my_pkg:ns/Toy-v0")
+    report.main(["runs"])  # matplotlib would raise on that name as mathematics
+    assert read_csv("runs/scores.csv")[0]["experiment"] == "'" + name
+    assert r"=1+1 \| \$\\bad_50%\$" in Path("runs/scores.md").read_text(encoding="utf-8")
+    assert r"=1+1 \textbar{} \$\textbackslash{}bad\_50\%\$" in Path("runs/scores.tex").read_text()
+
+
+@given(st.text(st.characters(exclude_characters="\0", exclude_categories=["Cs"])))
+def test_any_text_keeps_the_shape_of_a_table(text):
+    table = Table(["name", "n"], [["x" + text, 1]])
+    assert list(csv.reader(io.StringIO(table.csv(), newline=""))) == [["name", "n"], ["x" + text, "1"]]
+    row = table.markdown().split("\n")[2]
+    assert row.replace("\\\\", "").replace("\\|", "").count("|") == 3

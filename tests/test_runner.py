@@ -1,0 +1,210 @@
+"""benchmark.run, with real child processes."""
+
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import ROOT, SCRIPT, checkpoint, python, result, rows, start, toy_flags, wait_for, wandb_records
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.console import Console
+
+from benchmark import plan, run, sweep
+from benchmark.cli import ToolError
+from benchmark.processes import last_error
+
+TINY = toy_flags(env_id=None, run_dir=None, num_threads=None)
+
+
+@pytest.fixture
+def fork():
+    """A script that the runner has never seen. It keeps the contract, and starts in no time."""
+    return Path(shutil.copy(ROOT / "tests" / "contract_script.py", "my fork.py"))
+
+
+def call(capsys, *words, flags=""):
+    status = run.main(["--command", f"python 'my fork.py' {flags}", "--track", "False", *words])
+    return status, capsys.readouterr().out
+
+
+def run_dirs():
+    return sorted(path.parent for path in Path("runs/benchmark").rglob("config.json") if "wandb" not in path.parts)
+
+
+def config(run_dir):
+    return json.loads((run_dir / "config.json").read_text())
+
+
+def test_default_command_trains_and_logs_each_cell_to_wandb():
+    status, output = python("-m", "benchmark.run", "--env-ids", "toy_envs:ns/Toy-v0", "--num-seeds", 2, "--", *TINY)
+    assert status == 0 and "Logging to W&B" in output, output
+    assert [(config(d)["args"]["seed"], result(d)["train_return"]) for d in run_dirs()] == [(1, 5), (2, 5)]
+    assert "| toy_envs:ns/Toy-v0 | ppo_continuous |     2 |   256 | 5.000 ± 0.000 |" in output
+    files = Path("runs").rglob("*.wandb")
+    first, second = (record.run for path in files for record in wandb_records(path) if record.HasField("run"))
+    assert first.run_id != second.run_id and first.run_group == second.run_group == run_dirs()[0].parts[2]
+    assert list(first.tags) == list(filter(None, [run.git_commit(SCRIPT)]))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_saves_every_child_and_the_same_call_resumes():
+    flags = [*TINY, "--total-timesteps=2560", '--env-kwargs={"delay": 0.001}']
+    words = ["-m", "benchmark.run", "--env-ids", "toy_envs:Steps-v0", "--num-seeds=2", "--workers=2", "--no-track"]
+    runner = start(*words, "--", *flags)
+    wait_for(lambda: sum(log.stat().st_size > 1500 for log in Path().rglob("metrics.jsonl")) == 2, runner)
+    children = psutil.Process(runner.pid).children(recursive=True)
+    runner.send_signal(signal.SIGINT)
+    assert runner.wait(timeout=10) == 130 and len(children) == 2 and not any(c.is_running() for c in children)
+    assert [0 < checkpoint(d)["progress"]["global_step"] < 2560 for d in run_dirs()] == [True, True]
+
+    assert python(*words, "--", *flags)[0] == 0
+    for run_dir in run_dirs():
+        assert [row["global_step"] for row in rows(run_dir)] == list(range(64, 2561, 64))
+        assert (run_dir / "output.log").read_text().count("resuming at step") == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_sigterm_ends_a_child_that_ignores_it(fork):
+    runner = start("-m", "benchmark.run", "--env-ids=Deaf", "--workers=1", "--no-track", f"--command='{fork}'")
+    wait_for(run_dirs, runner)
+    [child] = psutil.Process(runner.pid).children()
+    runner.terminate()
+    assert runner.wait(timeout=15) == 143 and not child.is_running() and len(run_dirs()) == 1
+
+
+def test_the_same_call_skips_what_is_done_and_adds_what_is_new(fork, capsys):
+    call(capsys, "--env-ids", "A", "--num-seeds", "2", flags="--gain 2")
+    logs = {d: (d / "output.log").read_text() for d in run_dirs()}
+    status, output = call(capsys, "--env-ids", "A", "B", "--num-seeds", "3", "--", "--gain=2.0", "--cuda", "False")
+    assert status == 0 and "6 cells, 4 to run" in output and output.count("4.000 ± 2.000") == 4
+    assert len(run_dirs()) == 6 and all((d / "output.log").read_text() == log == "trained\n" for d, log in logs.items())
+
+
+def test_an_edit_or_another_hyperparameter_is_another_experiment(fork, capsys):
+    words = ["--env-ids", "A", "--num-seeds", "1", "--start-seed", "7"]
+    call(capsys, *words)
+    assert "14.00" in call(capsys, *words, flags="--gain 2")[1]
+    fork.write_text(fork.read_text().replace("args.gain * args.seed", "args.gain * args.seed + 100"))
+    output = call(capsys, *words)[1]
+    assert "107.0" in output and "7.000" not in output
+    assert sorted(result(d)["train_return"] for d in run_dirs()) == [7, 14, 107]
+
+
+def test_editing_the_script_cannot_change_queued_cells(fork, capsys, monkeypatch):
+    launch = run.Child
+    monkeypatch.setattr(run, "Child", lambda *args: fork.write_text("raise SystemExit(9)") and launch(*args))
+    assert call(capsys, "--env-ids", "A", "--num-seeds", "2", "--workers", "1")[0] == 0
+    assert [result(d)["train_return"] for d in run_dirs()] == [1, 2]
+
+
+def test_a_failed_cell_spares_the_others(fork, capsys):
+    status, output = call(capsys, "--env-ids", "Crash", "Silent", "Early", "A", "--num-seeds", "1")
+    assert status == 1
+    assert "FAILED Crash seed 1: ZeroDivisionError: division by zero" in output
+    assert "FAILED Silent seed 1: it exited without writing result.json" in output
+    assert "FAILED Early seed 1: RuntimeError: no licence" in output
+    assert [path.parts[-3] for path in Path("runs").rglob("result.json")] == ["A"]
+
+
+def test_a_wrong_id_starts_nothing():
+    status, output = python("-m", "benchmark.run", "--env-ids", "Pendulum-v1", "Hoper-v4", "--", *TINY)
+    assert status == 2 and "Hoper-v4: there is no environment 'Hoper-v4'. Did you mean Hopper-v4" in output
+    assert not Path("runs").exists()
+
+
+def test_each_environment_goes_to_the_first_script_that_takes_it(fork):
+    commands = [plan.parse_command(f"'{fork}' --refuse {env_id}", []) for env_id in "AB"]
+    cells = plan.make_plan(commands, ["A", "B"], range(1), Path("out"), 2, [])
+    assert [cell.command for cell in cells] == commands[::-1]
+
+
+def test_dry_run_prints_the_plan_and_writes_nothing(fork, capsys):
+    status, output = call(capsys, "--env-ids", "A", "B", "--start-seed", "5", "--num-seeds", "2", "--dry-run")
+    planned = [shlex.split(line)[-3:-1] for line in output.splitlines() if line.startswith("start ")]
+    assert status == 0 and planned == [[f"--env-id={e}", f"--seed={s}"] for s in (5, 6) for e in "AB"]
+    assert not Path("runs").exists()
+
+
+def test_text_never_meets_a_shell_and_the_machine_is_divided(fork, capsys, monkeypatch):
+    monkeypatch.setattr(run, "count_cores", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    name = "../$(touch hacked); [red]x"
+    call(capsys, "--env-ids", "a/b", "a:b", "--num-seeds", "1", "--", "--exp-name", name)
+    configs = [config(d) for d in run_dirs()]
+    assert [(c["args"]["exp_name"], c["args"]["num_threads"]) for c in configs] == [(name, 1)] * 2
+    assert {c["gpus"] for c in configs} == {"3", "5"} and not Path("hacked").exists()
+
+
+def test_without_wandb_set_up_logs_stay_local(fork, tmp_path):
+    env = dict(WANDB_MODE=None, WANDB_API_KEY=None, NETRC=str(tmp_path / "none"), WANDB_BASE_URL="http://127.0.0.1:9")
+    output = python("-m", "benchmark.run", "--env-ids=A", "--num-seeds=1", f"--command='{fork}'", env=env)[1]
+    assert output.count("Logs stay local") == 1 and config(*run_dirs())["args"]["track"] == "False"
+
+
+def test_track_false_overrules_the_command(fork, capsys):
+    call(capsys, "--env-ids", "A", "--num-seeds", "1", flags="--track")
+    assert config(*run_dirs())["args"]["track"] == "False"
+
+
+def test_git_commit_is_the_scripts_repository(fork):
+    git = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com"]
+    for words in (["init"], ["commit", "--allow-empty", "-m", "x"], ["rev-parse", "HEAD"]):
+        commit = subprocess.run(git + words, check=True, capture_output=True, text=True).stdout
+    assert run.git_commit(fork.absolute()) == commit[:12]
+
+
+@given(st.integers(1, 64), st.integers(0, 8), st.integers(1, 12))
+def test_all_cores_and_gpus_are_shared_out(cores, gpu_count, workers):
+    gpus = [str(i) for i in range(gpu_count)]
+    slots = sweep.divide(cores, gpus, workers)
+    assert sum(slot.threads for slot in slots) == max(cores, workers)
+    given_out = [gpu for slot in slots for gpu in slot.gpus]
+    assert set(given_out) == set(gpus) and len(given_out) == (max(gpu_count, workers) if gpus else 0)
+
+
+@given(st.lists(st.text(st.characters(exclude_characters="\\", exclude_categories=["Cs"])).map("x{}".format)))
+def test_quoted_flags_arrive_as_written(flags):
+    command = plan.parse_command(shlex.join(["python", "-m", "algos.ppo_continuous", *flags]), ["--last"])
+    assert (command.launcher, command.script, command.flags) == ([sys.executable], SCRIPT, [*flags, "--last"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("python missing.py", "no script at missing.py"),
+        ("python -m no.such", "no module 'no.such'"),
+        ("echo hello", "names no script"),
+        ("python 'my fork.py", "Check its quotes"),
+        ("A=1 python 'my fork.py'", "not run by a shell"),
+        ("python 'my fork.py' --seed=3", "give the runner --start-seed"),
+    ],
+)
+def test_bad_commands(text, message, fork):
+    with pytest.raises(ToolError, match=message):
+        plan.parse_command(text, [])
+
+
+def test_the_error_in_a_usage_box_is_read_whole():
+    output = python(SCRIPT, "--num-minibatches=100000", "--num-envs=2", "--num-steps=3")[1]
+    assert last_error(output).endswith("--num-minibatches must be at most --num-envs x --num-steps, 6, not 100000.")
+
+
+def test_live_table_keeps_running_cells_in_view(fork):
+    cells = [plan.Cell(plan.parse_command(f"'{fork}'", []), Path("x"), "[red]Env", seed, 200) for seed in range(50)]
+    jobs = [sweep.Job(cell) for cell in cells]
+    cells[40].dir.mkdir(parents=True)
+    (cells[40].dir / "metrics.jsonl").write_text(
+        '{"global_step": 10, "charts/episodic_return": 12.5}\n{"global_step": 50}\n{"global_st'
+    )
+    jobs[40].state = "running"
+    jobs[40].refresh()
+    console = Console(record=True)
+    console.print(sweep.draw(jobs, height=10))
+    lines = console.export_text().splitlines()
+    assert lines[1].split() == ["[red]Env", "40", "running", "25%", "12.5"] and len(lines) <= 10

@@ -1,0 +1,61 @@
+"""benchmark.speed's arithmetic and wiring. How fast anything is belongs to the benchmark itself."""
+
+import csv
+from pathlib import Path
+
+import pytest
+from helpers import rows, toy_args, toy_flags
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from algos import ppo_continuous as ppo
+from benchmark import peers, speed
+from benchmark.cli import ToolError
+
+
+def test_start_up_and_compiling_are_kept_out_of_the_rate():
+    # 100 steps a second, after a first iteration that took 20 seconds longer. It was logged 26 s after the launch.
+    log = [
+        {"global_step": 100 * i, "wall_time": 20 + i, "time/simulator": i / 2, "time/inference": i / 8}
+        | {"time/update": 20 + i / 4}
+        for i in range(1, 6)
+    ]
+    assert speed.read_timing(log, 26, 300) == speed.Timing(100, 5, 20, 300, 0.5, 0.125, 0.25)
+
+
+def test_ratios_are_taken_within_a_round():
+    rates = {"script": [100, 200, 400], "sb3": [50, 25, 100]}
+    timings = {name: [speed.Timing(rate, 1, 0, None, 0, 0, 0) for rate in rounds] for name, rounds in rates.items()}
+    assert speed.speed_table(timings).rows[1][1:3] == ["50 (25 to 100)", "4.00 (2.00 to 8.00)"]
+
+
+def test_a_round_end_to_end():
+    flags = toy_flags(env_id=None, run_dir=None, total_timesteps=None)
+    speed.main(["--against", "envpool", "--rounds", "1", "--steps", "640", "--csv", "speed.csv", "--", *flags])
+    script, bare = csv.DictReader(Path("speed.csv").read_text().splitlines())
+    assert (script["contender"], bare["contender"], float(bare["update"])) == ("script", "envpool", 0)
+    assert float(script["update"]) > 0 and sum(float(script[part]) for part in speed.PARTS) <= 1
+
+
+def test_a_failing_script_is_reported():
+    with pytest.raises(ToolError, match="no script at"):
+        speed.main(["--script", "missing.py"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["rl_games", "sb3", "sb3-envpool"])
+def test_peers_do_the_same_work(name, tmp_path):
+    """As many gradient steps, on as many parameters."""
+
+    run = ppo.train(toy_args(env_id="HalfCheetah-v4", eval_episodes=0))
+    args = ppo.Args(**ppo.load_config(run)["args"])
+    size = sum(p.numel() for p in ppo.Agent(args, ppo.read_spaces(args)).parameters())
+    sizes = []
+    handle = register_optimizer_step_post_hook(
+        lambda optimizer, *_: sizes.append(sum(p.numel() for p in optimizer.param_groups[0]["params"]))
+    )
+    try:
+        peers.PEERS[name](peers.Race(run, 192, tmp_path))
+    finally:
+        handle.remove()
+    assert [row["global_step"] for row in rows(tmp_path)] == [64, 128, 192]
+    assert sizes == [size] * 3 * args.update_epochs * args.num_minibatches
