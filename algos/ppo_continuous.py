@@ -42,9 +42,9 @@ import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Annotated, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -54,19 +54,15 @@ import tyro
 from torch import Tensor, nn
 from tqdm import tqdm
 
-# On the command line these two arrive as text, so that 1e6 and JSON work. `check_args` converts them.
-Count = Annotated[int, tyro.constructors.PrimitiveConstructorSpec(1, "COUNT", "".join, bool, lambda n: [str(n)])]
-Json = Annotated[dict[str, Any], tyro.constructors.PrimitiveConstructorSpec(1, "JSON", "".join, bool, lambda d: ["{}"])]
-
 
 @dataclass
 class Args:
     """Train a policy with PPO on an environment with continuous actions."""
 
     env_id: str = "HalfCheetah-v4"  # an envpool id, or a Gymnasium one such as my_module:MyEnv-v0
-    env_kwargs: Json = field(default_factory=dict)  # a JSON object of arguments for the environment
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object of arguments for the environment
     seed: int = 1  # every source of randomness derives from it
-    total_timesteps: Count = 1_000_000  # steps summed over all environments, rounded up to a whole batch
+    total_timesteps: int = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
     num_envs: int = 64  # environments stepped together
     num_steps: int = 64  # steps per environment in a batch
@@ -128,10 +124,10 @@ class Normaliser(nn.Module):
         self.std = nn.Buffer(torch.ones(shape))
 
     def update(self, x: Tensor) -> None:
-        self.count += len(x)
+        self.count.add_(len(x))
         weight, shift = len(x) / self.count, x.mean(0) - self.mean
         self.var.lerp_(x.var(0, correction=0), weight).add_(weight * (1 - weight) * shift**2)
-        self.mean += weight * shift
+        self.mean.add_(weight * shift)
         self.std.copy_((self.var + 1e-8).sqrt())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -343,6 +339,7 @@ def train(args: Args) -> Path:
     device = set_up_torch(args)
     agent = Agent(args, spaces).to(device)
     optimizer = FlatAdam(agent, args.learning_rate, args.max_grad_norm)
+    use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
     act = maybe_compile(agent.act, args)
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
@@ -414,19 +411,19 @@ def require(args: Args, rule: str, holds: Callable[[Any], bool], names: str) -> 
 
 def check_args(args: Args) -> None:
     """Convert and check the flags that every script has."""
-    with contextlib.suppress(ValueError, OverflowError):
-        if float(args.total_timesteps).is_integer():
-            args.total_timesteps = int(float(args.total_timesteps))
-    if isinstance(args.env_kwargs, str):
-        with contextlib.suppress(ValueError):
-            args.env_kwargs = json.loads(args.env_kwargs, parse_constant=lambda x: int(x) if x == "NaN" else float(x))
-    require(args, "a whole number such as 1e6", lambda x: isinstance(x, int), "total_timesteps")
-    if not isinstance(args.env_kwargs, dict):
-        raise UsageError(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs!r}.""")
+    try:
+        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
+        args.env_kwargs = {
+            **json.loads(text, parse_constant={"Infinity": math.inf, "-Infinity": -math.inf}.__getitem__)
+        }
+    except (ValueError, TypeError, KeyError):
+        example = '{"terminate_when_unhealthy": false}'
+        raise UsageError(f"--env-kwargs must be a JSON object such as '{example}', not {args.env_kwargs!r}.") from None
     require(args, "finite", lambda x: not isinstance(x, float) or math.isfinite(x), " ".join(vars(args)))
     require(args, "at least 0", lambda x: x >= 0, "seed eval_episodes checkpoint_seconds")
     require(args, "at least 1", lambda x: x >= 1, "total_timesteps num_envs num_threads")
     require(args, "at most 16384", lambda x: x <= 16384, "num_envs num_threads")
+    args.total_timesteps = math.ceil(args.total_timesteps)
 
 
 def derive_seeds(*purpose: int | str, n: int = 1) -> list[int]:
@@ -449,9 +446,14 @@ def count_threads(args: Args) -> int:
 
 def set_up_torch(args: Args) -> torch.device:
     seed_globals(args.seed)
-    torch.set_num_threads(1)
+    torch.set_num_threads(1)  # so that the initial weights do not depend on the machine's size
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def use_threads(args: Args, work: int) -> None:
+    """Threads slow small tensors down, so torch gets one per ten million multiplications in a forward pass."""
+    torch.set_num_threads(min(count_threads(args), max(1, work // 10**7)))
 
 
 def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
@@ -558,7 +560,9 @@ def make_vector_env(args: Args, seeds: list[int], render: bool = False) -> Any:
     ours = "num_envs batch_size num_threads seed env_seed env_type max_num_players render_mode vectorization_mode"
     if taken := sorted(args.env_kwargs.keys() & ours.split()):
         raise UsageError(f"the script sets {taken[0]!r} itself. Remove it from --env-kwargs, and see --help.")
-    kwargs = args.env_kwargs | {"num_envs": len(seeds)} | ({"render_mode": "rgb_array"} if render else {})
+    kwargs: dict[str, Any] = {**args.env_kwargs, "num_envs": len(seeds)} | (
+        {"render_mode": "rgb_array"} if render else {}
+    )
     envpool = import_envpool()
     if backend(args.env_id) == "envpool":
         threads = min(count_threads(args), len(seeds))
@@ -700,7 +704,9 @@ def load_checkpoint(run_dir: Path) -> dict[str, Any]:
                 raise ValueError("wrong checksum")
             file.seek(0)
             checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        return dict(checkpoint, progress=checkpoint["progress"])
+        if "progress" not in checkpoint:
+            raise ValueError("not a checkpoint")
+        return dict(checkpoint)
     except Exception as error:
         raise RunError(f"{path} is damaged. Restore a copy, or delete it to train from the start.") from error
 
@@ -715,7 +721,7 @@ class Tracker:
         with self.guard():
             import wandb
 
-            mode = wandb.setup().settings.mode
+            mode: Any = wandb.setup().settings.mode
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 print("W&B has no login, so it logs offline. To upload later: `wandb login`, then `wandb sync`.")
                 mode = "offline"
@@ -896,13 +902,16 @@ class Run:
             self.bar.set_postfix_str(f"return {returns.mean():,.1f}", refresh=False)
             self.episodes = []
         with self.writing("metrics.jsonl"):
-            self.log_file.write(json.dumps(row).encode() + b"\n")
+            line = json.dumps(row).encode() + b"\n"
+            while line:  # a write to a nearly full disk can be short
+                line = line[self.log_file.write(line) :]
         self.progress.update(global_step=self.global_step, wall_time=wall_time, log_bytes=self.log_file.tell())
         state = {name: item.state_dict() for name, item in self.state.items()}
         self.snapshot = copy.deepcopy(state | {"progress": self.progress, "seconds": self.seconds})
         self.tracker.log(row)
-        for name, value in row.items() if self.writer else ():
-            self.writer.add_scalar(name, value, self.global_step)
+        if self.writer:
+            for name, value in row.items():
+                self.writer.add_scalar(name, value, self.global_step)
         self.bar.update(self.global_step - self.bar.n)
         if self.args.save_model and time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
             self.save()
@@ -965,7 +974,9 @@ def render(envs: Envs) -> np.ndarray:
             os.environ.setdefault("MUJOCO_GL", "egl")
         elif sys.platform == "linux" and "envpool.mujoco" in str(type(envs.env).__mro__):
             raise RuntimeError("EGL was not loaded before envpool")  # drawing would end the process
-        frame = envs.env.envs[0].render() if isinstance(envs.env, gym.vector.SyncVectorEnv) else envs.env.render()[0]
+        frame: Any = (
+            envs.env.envs[0].render() if isinstance(envs.env, gym.vector.SyncVectorEnv) else envs.env.render()[0]
+        )
         return np.ascontiguousarray(frame[: len(frame) // 2 * 2, : len(frame[0]) // 2 * 2])  # H.264 wants even sides
     except Exception as error:
         raise RunError(
@@ -995,7 +1006,8 @@ def evaluate(
 ) -> list[float]:
     """The saved policy's returns. `env_kwargs` is laid over the run's own, and `video` is an mp4 file to write.
 
-    Each episode has an environment to itself: taking the first to finish would favour short ones.
+    Each episode has an environment to itself: taking the first to finish would favour short ones. Like `train`,
+    this seeds the global random generators.
     """
     policy = load_policy(run_dir, deterministic)
     args, spaces = Args(**load_config(Path(run_dir))["args"]), Spaces(**load_checkpoint(Path(run_dir))["spaces"])
@@ -1028,9 +1040,22 @@ def evaluate(
     return returns
 
 
+def whole_number(words: list[str]) -> int:
+    with contextlib.suppress(ValueError):
+        if float(words[0]).is_integer():
+            return int(words[0]) if words[0].isdigit() else int(float(words[0]))
+    raise ValueError(f"must be a whole number such as 64 or 1e6, not {words[0]!r}.")
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """tyro's parser, with every spelling of a boolean rewritten to `--cuda=True` or `--cuda=False`."""
-    booleans = {flag(f.name) for f in fields(Args) if f.type in (bool, bool | None)}
+    """tyro's parser, taught 1e6, JSON, and every spelling of a boolean."""
+    spec, registry = tyro.constructors.PrimitiveConstructorSpec, tyro.constructors.ConstructorRegistry()
+    specs: dict[Any, Any] = {
+        int: spec(1, "INT", whole_number, lambda x: isinstance(x, int), lambda x: [str(x)]),
+        dict[str, Any]: spec(1, "JSON", lambda words: words[0], lambda _: True, lambda x: [json.dumps(x)]),
+    }
+    registry.primitive_rule(lambda info: specs.get(info.type))
+    booleans = {flag(name) for name, kind in get_type_hints(Args).items() if kind in (bool, bool | None)}
     words, rewritten = list(sys.argv[1:] if argv is None else argv), []
     while words:
         word = words.pop(0)
@@ -1041,7 +1066,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         elif name.replace("--no-", "--") in booleans and not value:
             word = f"{name.replace('--no-', '--')}=False"
         rewritten.append(word)
-    return tyro.cli(Args, args=rewritten, config=(tyro.conf.FlagConversionOff,))
+    return tyro.cli(Args, args=rewritten, config=(tyro.conf.FlagConversionOff,), registry=registry)
 
 
 def main() -> None:

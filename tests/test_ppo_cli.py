@@ -65,8 +65,8 @@ def test_text_stays_text(text):
         (dict(clip_coef=0), "--clip-coef must be above 0"),
         (dict(num_envs=0), "--num-envs must be at least 1"),
         (dict(seed=-1), "--seed must be at least 0"),
-        (dict(total_timesteps="many"), "--total-timesteps must be a whole number"),
-        (dict(total_timesteps="inf"), "--total-timesteps must be a whole number"),
+        (dict(total_timesteps="many"), "--total-timesteps.* must be a whole number"),
+        (dict(total_timesteps="inf"), "--total-timesteps.* must be a whole number"),
         (dict(num_minibatches=65), "--num-minibatches must be at most"),
         (dict(num_steps=10**10), "the limit is 2 GiB. Lower --num-envs or --num-steps"),
         (dict(cuda="maybe"), "--cuda"),
@@ -114,4 +114,4 @@ def test_inline_dependencies_are_the_projects():
     inline = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert inline["requires-python"] == project["requires-python"]
-    assert set(inline["dependencies"]) <= set(project["dependencies"])
+    assert set(inline["dependencies"]) <= {re.sub(r"\[.*]", "", line) for line in project["dependencies"]}
