@@ -12,7 +12,9 @@ Departures from the paper:
   - Observations and value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
   - The policy acts in [-1, 1], mapped onto the action bounds. A mean that strays outside is pulled back.
-  - Many short rollouts, large minibatches and a decaying learning rate, for the best return per second.
+  - The actor's lambda falls as training goes on, while the critic's stays high (see `estimate`).
+  - Targets are estimated again between epochs (Andrychowicz et al. 2020, arXiv:2006.05990).
+  - The critic has layer normalisation and ReLUs, and the defaults favour few, large gradient steps.
 """
 
 # /// script
@@ -67,21 +69,23 @@ class Args:
     num_envs: int = 64  # environments stepped together
     num_steps: int = 64  # steps per environment in a batch
     num_minibatches: int = 8  # gradient steps per epoch
-    update_epochs: int = 6  # passes over each batch
-    learning_rate: float = 1e-3  # Adam's step size
+    update_epochs: int = 4  # passes over each batch
+    learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
-    gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
+    gamma: float = 0.995  # discount factor
+    gae_lambda: float = 0.96  # 0 trusts the critic, 1 trusts the observed rewards
+    lambda_decay: float = 0.4  # share of lambda that the actor's advantages have lost by the end
+    estimate_every: int = 2  # epochs after which the improved critic estimates the targets again
     norm_adv: bool = True  # standardise the advantages of each batch
     clip_coef: float = 0.2  # how far from 1 the probability ratio is rewarded for moving
     clip_vloss: bool = False  # clip the value's change likewise, in standard deviations of the returns
-    ent_coef: float = 0.0  # weight of the entropy bonus
+    ent_coef: float = 0.001  # weight of the entropy bonus
     vf_coef: float = 1.0  # weight of the value loss
     bound_coef: float = 0.01  # weight of the penalty on action means beyond the bounds
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this
     target_kl: float | None = None  # skip a batch's remaining epochs once the policy has moved this far
     hidden_size: int = 64  # width of the hidden layers
-    init_std: float = 0.5  # initial action noise, where the bounds are at -1 and 1
+    init_noise: float = 1.2  # initial length of the action noise over all dimensions, with the bounds at -1 and 1
 
     cuda: bool = True  # use the GPU if there is one
     compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
@@ -101,9 +105,11 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
-        require(self, "at least 1", lambda x: x >= 1, "num_steps num_minibatches update_epochs hidden_size")
-        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
-        require(self, "above 0", lambda x: x > 0, "clip_coef max_grad_norm target_kl init_std")
+        require(
+            self, "at least 1", lambda x: x >= 1, "num_steps num_minibatches update_epochs estimate_every hidden_size"
+        )
+        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda lambda_decay")
+        require(self, "above 0", lambda x: x > 0, "clip_coef max_grad_norm target_kl init_noise")
         require(self, "at least 0", lambda x: x >= 0, "learning_rate ent_coef vf_coef bound_coef")
         size = self.batch_size
         require(self, f"at most --num-envs x --num-steps, {size}", lambda x: x <= size, "num_minibatches")
@@ -167,7 +173,8 @@ class Agent(nn.Module):
             nn.ReLU(inplace=True),
             linear(width, 1, gain=1.0),
         )
-        self.log_std = nn.Parameter(torch.full((spaces.action_size,), math.log(args.init_std)))
+        std = args.init_noise / math.sqrt(spaces.action_size)  # few actions can be explored widely, many cannot
+        self.log_std = nn.Parameter(torch.full((spaces.action_size,), math.log(std)))
         self.bounded = nn.Buffer(torch.tensor(spaces.bounded, dtype=torch.float32).flatten())
 
     def normalise(self, obs: Tensor) -> Tensor:
@@ -176,6 +183,9 @@ class Agent(nn.Module):
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
         """Unit Gaussian noise samples the policy, and zero noise gives its most likely action."""
         return self.actor(self.normalise(obs)).addcmul(self.log_std.exp(), noise)
+
+    def log_prob(self, obs: Tensor, actions: Tensor) -> Tensor:
+        return gaussian_log_prob(actions, self.actor(self.normalise(obs)), self.log_std)
 
     def value(self, obs: Tensor) -> Tensor:
         """The expected discounted return, in the environment's reward units."""
@@ -240,7 +250,7 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     policy_loss = -torch.min(ratio * batch.advantages, clipped_ratio * batch.advantages).mean()
 
     values = agent.critic(batch.obs).squeeze(-1)
-    errors = (values - batch.returns) ** 2
+    errors = nn.functional.mse_loss(values, batch.returns, reduction="none")
     if args.clip_vloss:
         clipped_values = values.clamp(batch.values - args.clip_coef, batch.values + args.clip_coef)
         errors = torch.max(errors, (clipped_values - batch.returns) ** 2)
@@ -295,42 +305,42 @@ def collect(act: Callable[[Tensor, Tensor], Tensor], envs: "Envs", run: "Run", n
 
 
 @torch.no_grad()
-def estimate(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    """Turn a rollout into targets: advantages for the actor, returns for the critic."""
+def estimate(agent: Agent, rollout: Rollout, log_probs: Tensor, progress: float, epoch: int, args: Args) -> Batch:
+    """Turn a rollout into targets: returns for the critic, advantages for the actor.
+
+    A high lambda carries a reward far back, but with the noise of every step between. The critic averages that
+    noise away, so it keeps the high lambda. The actor needs it only until the critic is good enough to trust.
+    """
     values, next_values = agent.value(rollout.obs), agent.value(rollout.next_obs)
-    advantages = compute_gae(
-        rollout.rewards, values, next_values, rollout.terminated, rollout.done, args.gamma, args.gae_lambda
-    )
-    obs, actions, values, advantages = (x[rollout.real] for x in (rollout.obs, rollout.actions, values, advantages))
-    returns = advantages + values
-    agent.value_norm.update(returns)
+    steps = rollout.rewards, values, next_values, rollout.terminated, rollout.done
+    returns = compute_gae(*steps, args.gamma, args.gae_lambda) + values
+    advantages = compute_gae(*steps, args.gamma, args.gae_lambda * (1 - args.lambda_decay * progress))
+
+    columns = rollout.obs, rollout.actions, log_probs, advantages, values, returns
+    obs, actions, log_probs, advantages, values, returns = (column[rollout.real] for column in columns)
+    if epoch == 0:
+        agent.value_norm.update(returns)
     if args.norm_adv:
         advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    obs = agent.normalise(obs)
-    log_probs = gaussian_log_prob(actions, agent.actor(obs), agent.log_std)
-    return Batch(obs, actions, log_probs, advantages, agent.value_norm(values), agent.value_norm(returns))
+    values, returns = agent.value_norm(values), agent.value_norm(returns)
+    return Batch(agent.normalise(obs), actions, log_probs, advantages, values, returns)
 
 
-def update(loss_fn: Callable[[Batch], Any], optimizer: FlatAdam, batch: Batch, args: Args) -> dict[str, float]:
-    """Descend the loss for a few epochs. The metrics are the last minibatch's, so that no other waits for a GPU."""
-    for _ in range(args.update_epochs):
-        # The remainder repeats a few rows of a short batch, since a compiled loss wants one shape.
-        order = torch.randperm(args.batch_size, device=batch.obs.device) % len(batch.obs)
-        for columns in zip(*(x.index_select(0, order).tensor_split(args.num_minibatches) for x in batch)):
-            loss, parts = loss_fn(Batch(*columns))
-            grad_norm = optimizer.minimise(loss)
-        ratio = parts.pop("ratio").detach()
-        approx_kl = (ratio - 1 - ratio.log()).mean()
-        if args.target_kl is not None and approx_kl > args.target_kl:
-            break
-    parts |= {
+def update(loss_fn: Callable[[Batch], Any], optimizer: FlatAdam, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """One epoch of gradient steps. The metrics are its last minibatch's, and stay on the device."""
+    # The remainder repeats a few rows of a short batch, since a compiled loss wants one shape.
+    order = torch.randperm(args.batch_size, device=batch.obs.device) % len(batch.obs)
+    for columns in zip(*(column.index_select(0, order).tensor_split(args.num_minibatches) for column in batch)):
+        loss, parts = loss_fn(Batch(*columns))
+        grad_norm = optimizer.minimise(loss)
+    ratio = parts.pop("ratio").detach()
+    return parts | {
         "old_approx_kl": -ratio.log().mean(),
-        "approx_kl": approx_kl,
+        "approx_kl": (ratio - 1 - ratio.log()).mean(),
         "clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
         "explained_variance": 1 - (batch.returns - batch.values).var(False) / (batch.returns.var(False) + 1e-8),
         "grad_norm": grad_norm,
     }
-    return {f"losses/{name}": value.item() for name, value in parts.items()}
 
 
 def train(args: Args) -> Path:
@@ -348,16 +358,23 @@ def train(args: Args) -> Path:
             return run.dir
         with Envs(args, spaces, derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)) as envs:
             while run.global_step < run.total_steps:
-                remaining = 1 - run.global_step / run.total_steps if args.anneal_lr else 1
-                optimizer.param_groups[0]["lr"] = learning_rate = args.learning_rate * remaining
+                progress = run.global_step / run.total_steps
+                learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
+                optimizer.param_groups[0]["lr"] = learning_rate
 
                 rollout = collect(act, envs, run, args.num_steps)
                 with run.timer("update"):
-                    batch = estimate(agent, rollout, args)
-                    metrics = update(loss_fn, optimizer, batch, args)
+                    log_probs = agent.log_prob(rollout.obs, rollout.actions).detach()
+                    for epoch in range(args.update_epochs):
+                        if epoch % args.estimate_every == 0:
+                            batch = estimate(agent, rollout, log_probs, progress, epoch, args)
+                        losses = update(loss_fn, optimizer, batch, args)
+                        if args.target_kl is not None and losses["approx_kl"] > args.target_kl:
+                            break
                     # Last, so that the update saw observations exactly as the acting policy did.
                     agent.obs_norm.update(rollout.obs[rollout.real])
-                run.log(envs, {"charts/learning_rate": learning_rate, **metrics})
+                    metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
+                run.log(envs, metrics | {"charts/learning_rate": learning_rate})
         run.finish()
     return run.dir
 

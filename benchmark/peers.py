@@ -5,6 +5,7 @@
 RUN_DIR is a run of the script, which supplies the environment, hyperparameters, networks and thread count.
 """
 
+import functools
 import json
 import sys
 import time
@@ -58,12 +59,15 @@ class Race:
             self.args.env_id, num_envs=self.args.num_envs, num_threads=self.threads, **self.args.env_kwargs
         )
 
-    def hidden_layers(self) -> tuple[Any, Any]:
-        """The script's own actor and critic, newly initialised, without their output layers."""
+    @functools.cached_property
+    def agent(self) -> Any:
+        """The script's own networks, newly initialised."""
         script = load_script(self.run_dir / "script.py")
         args = script.Args(**vars(self.args))
-        agent = script.Agent(args, script.read_spaces(args))
-        return agent.actor[:-1], agent.critic[:-1]
+        return script.Agent(args, script.read_spaces(args))
+
+    def hidden_layers(self) -> tuple[Any, Any]:
+        return self.agent.actor[:-1], self.agent.critic[:-1]
 
 
 def bare_envpool(race: Race) -> None:
@@ -135,7 +139,7 @@ def sb3(race: Race, matched: bool = True, on_envpool: bool = False) -> None:
             batch_size=race.batch_size // args.num_minibatches,
             n_epochs=args.update_epochs,
             clip_range=args.clip_coef,
-            policy_kwargs={"net_arch": [args.hidden_size] * 2, "log_std_init": np.log(args.init_std)},
+            policy_kwargs={"net_arch": [args.hidden_size] * 2, "log_std_init": race.agent.log_std[0].item()},
             device="cuda" if args.cuda and torch.cuda.is_available() else "cpu",
             **{name: getattr(args, name) for name in ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")},
         )
@@ -161,7 +165,7 @@ def rl_games(race: Race, compiled: bool = False) -> None:
 
     args = race.args
     register_network("matched", Builder)
-    sigma = {"name": "const_initializer", "val": float(np.log(args.init_std))}
+    sigma = {"name": "const_initializer", "val": race.agent.log_std[0].item()}
     head = dict(mu_activation="None", sigma_activation="None", mu_init={"name": "default"}, sigma_init=sigma)
     mlp = dict(units=[args.hidden_size] * 2, activation="tanh", initializer={"name": "default"})
     config = dict(

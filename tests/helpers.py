@@ -19,9 +19,9 @@ SCRIPT = ROOT / "algos" / "ppo_continuous.py"
 SMALL = dict(num_envs=4, num_steps=16, num_minibatches=2, update_epochs=2, eval_episodes=2, num_threads=1, cuda=False)
 
 
-def toy_args(name="Steps-v0", env_kwargs=None, **overrides):
+def toy_args(name="Steps-v0", env_kwargs=None, script=ppo, **overrides):
     defaults = SMALL | dict(env_id=f"toy_envs:{name}", env_kwargs=env_kwargs or {}, total_timesteps=256)
-    return ppo.Args(**defaults | overrides)
+    return script.Args(**defaults | overrides)
 
 
 def toy_flags(name="Steps-v0", **overrides):
@@ -54,9 +54,9 @@ def wait_for(condition, process, seconds=120):
         time.sleep(0.02)
 
 
-def unfinished(monkeypatch, args, iterations=2):
+def unfinished(monkeypatch, args, iterations=2, script=ppo):
     """Train until a signal stops the run, after some iterations."""
-    collect, calls = ppo.collect, iter(range(1000))
+    collect, calls = script.collect, iter(range(1000))
 
     def interrupted(*inputs):
         if next(calls) == iterations:
@@ -64,8 +64,8 @@ def unfinished(monkeypatch, args, iterations=2):
         return collect(*inputs)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(ppo, "collect", interrupted)
-        ppo.train(args)
+        patch.setattr(script, "collect", interrupted)
+        script.train(args)
     return args.run_dir
 
 
@@ -86,9 +86,9 @@ def same_weights(first, second):
     return all(torch.equal(a[name], b[name]) for name in a)
 
 
-def load_agent(run_dir):
+def load_agent(run_dir, script=ppo):
     saved = checkpoint(run_dir)
-    agent = ppo.Agent(ppo.Args(**ppo.load_config(Path(run_dir))["args"]), ppo.Spaces(**saved["spaces"]))
+    agent = script.Agent(script.Args(**script.load_config(Path(run_dir))["args"]), script.Spaces(**saved["spaces"]))
     agent.load_state_dict(saved["agent"])
     return agent
 

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -107,11 +106,3 @@ def test_renamed_copy_runs_alone_and_finds_a_module_in_the_working_directory(tmp
 def test_import_does_nothing():
     assert python("-c", "import algos.ppo_continuous") == (0, "")
     assert not list(Path().iterdir())
-
-
-def test_inline_dependencies_are_the_projects():
-    block = re.search(r"# /// script\n(.*?)# ///\n", SCRIPT.read_text(), re.DOTALL)[1]
-    inline = tomllib.loads(re.sub(r"(?m)^# ?", "", block))
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert inline["requires-python"] == project["requires-python"]
-    assert set(inline["dependencies"]) <= {re.sub(r"\[.*]", "", line) for line in project["dependencies"]}

@@ -93,14 +93,12 @@ def test_saved_policy_has_its_normaliser_in_a_new_process():
 @pytest.fixture
 def rollouts(monkeypatch):
     seen, estimate = [], ppo.estimate
-    monkeypatch.setattr(
-        ppo, "estimate", lambda agent, rollout, args: seen.append(rollout) or estimate(agent, rollout, args)
-    )
+    monkeypatch.setattr(ppo, "estimate", lambda *inputs: seen.append(inputs[1]) or estimate(*inputs))
     return seen
 
 
 def test_each_environment_and_step_has_its_own_noise(rollouts):
-    run = ppo.train(toy_args(env_kwargs=dict(clock=False), num_envs=256, num_steps=4, init_std=1.0))
+    run = ppo.train(toy_args(env_kwargs=dict(clock=False), num_envs=256, num_steps=4, init_noise=1.0))
     assert len(rollouts[0].actions.unique()) == 1024
     assert rollouts[0].actions.std().item() == pytest.approx(1, abs=0.1)
     assert ppo.load_policy(run, deterministic=False)(np.zeros((256, 1))).std() > 0.5
@@ -126,6 +124,15 @@ def test_ratio_is_one_before_the_first_update(monkeypatch):
     monkeypatch.setattr(ppo, "ppo_loss", spy_loss)
     ppo.train(toy_args(env_kwargs=dict(length=500), num_minibatches=1, update_epochs=1, eval_episodes=0))
     torch.testing.assert_close(torch.stack(ratios), torch.ones(4, 64))
+
+
+def test_targets_are_estimated_again_but_the_old_probabilities_stay(monkeypatch):
+    batches, update = [], ppo.update
+    monkeypatch.setattr(ppo, "update", lambda *inputs: batches.append(inputs[2]) or update(*inputs))
+    run = ppo.train(toy_args(update_epochs=3, estimate_every=2, total_timesteps=64))
+    first, second, third = batches
+    assert first is second and not torch.equal(first.values, third.values)
+    assert torch.equal(first.log_probs, third.log_probs) and load_agent(run).value_norm.count == 64
 
 
 def test_episodes_that_end_together_are_all_logged():

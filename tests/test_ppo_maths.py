@@ -66,6 +66,18 @@ def test_normaliser_equals_the_moments_of_all_it_has_seen(seed, sizes, offset):
     torch.testing.assert_close(normaliser.inverse(normaliser(data)), data)
 
 
+@pytest.mark.parametrize(("progress", "expected"), [(0, [0.64, 0.8, 1]), (0.5, [0.36, 0.6, 1]), (1, [0.16, 0.4, 1])])
+def test_only_the_actors_lambda_decays(progress, expected):
+    agent = make_agent()
+    agent.critic[-1].weight.data.zero_()  # V = 0, so a last reward of 1 goes back as powers of lambda
+    obs, ends = torch.zeros(3, 1, 3), torch.tensor([[False], [False], [True]])
+    rollout = ppo.Rollout(obs, torch.zeros(3, 1, 2), obs, ends.float(), ends, ends, torch.ones_like(ends))
+    args = ppo.Args(gamma=1, gae_lambda=0.8, lambda_decay=0.5, norm_adv=False)
+    batch = ppo.estimate(agent, rollout, torch.zeros(3, 1), progress, 0, args)
+    assert batch.advantages.tolist() == pytest.approx(expected)
+    assert agent.value_norm.inverse(batch.returns).tolist() == pytest.approx([0.64, 0.8, 1])
+
+
 def batch_with(agent, ratios, advantages, value_errors=0.0, value_changes=0.0):
     obs, actions = torch.randn(len(ratios), 3), torch.randn(len(ratios), 2)
     with torch.no_grad():
