@@ -69,13 +69,13 @@ class Args:
     num_envs: int = 64  # environments stepped together
     num_steps: int = 64  # steps per environment in a batch
     num_minibatches: int = 8  # gradient steps per epoch
-    update_epochs: int = 4  # passes over each batch
+    update_epochs: int = 6  # passes over each batch
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     gamma: float = 0.995  # discount factor
     gae_lambda: float = 0.96  # 0 trusts the critic, 1 trusts the observed rewards
     lambda_decay: float = 0.4  # share of lambda that the actor's advantages have lost by the end
-    estimate_every: int = 2  # epochs after which the improved critic estimates the targets again
+    estimate_every: int = 3  # epochs after which the improved critic estimates the targets again
     norm_adv: bool = True  # standardise the advantages of each batch
     clip_coef: float = 0.2  # how far from 1 the probability ratio is rewarded for moving
     clip_vloss: bool = False  # clip the value's change likewise, in standard deviations of the returns

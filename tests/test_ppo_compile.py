@@ -62,7 +62,7 @@ def test_minibatches_stay_on_the_gpu_and_never_wait_for_it(monkeypatch):
 @gpu
 @pytest.mark.parametrize("first_on_gpu", [False, True])
 def test_a_run_resumes_on_another_device(first_on_gpu, monkeypatch):
-    settings = dict(run_dir=Path("run"), total_timesteps=6400, learning_rate=3e-3)
+    settings = dict(run_dir=Path("run"), total_timesteps=6400, learning_rate=3e-3, init_noise=0.4)
     unfinished(monkeypatch, toy_args("Target-v0", cuda=first_on_gpu, **settings))
     run = ppo.train(toy_args("Target-v0", cuda=not first_on_gpu, **settings))
     assert result(run)["global_step"] == 6400

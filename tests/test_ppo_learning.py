@@ -13,7 +13,7 @@ from algos import ppo_continuous as ppo
 
 
 def learn(name, env_kwargs=None, **overrides):
-    settings = dict(num_envs=8, num_steps=16, update_epochs=4, total_timesteps=6000, learning_rate=3e-3)
+    settings = dict(num_envs=8, num_steps=16, update_epochs=4, total_timesteps=6000, learning_rate=3e-3, init_noise=0.5)
     return ppo.train(toy_args(name, env_kwargs, **settings | overrides))
 
 
@@ -22,7 +22,7 @@ def values(run_dir, *observations):
 
 
 def test_time_limit_is_bootstrapped():
-    run = learn("Steps-v0", dict(ending="truncated", clock=False), gamma=0.9, total_timesteps=10_000)
+    run = learn("Steps-v0", dict(ending="truncated", clock=False), gamma=0.9, learning_rate=0.01, anneal_lr=False)
     assert values(run, 0) == pytest.approx([10], abs=0.3)
 
 
