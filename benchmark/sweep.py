@@ -64,7 +64,7 @@ class Job:
 def draw(jobs: list[Job], height: int) -> Table:
     """If the terminal is too short for every cell, the running and failed ones come first."""
     counts = Counter(job.state for job in jobs)
-    table = Table("environment", "seed", "state", "progress", "return", box=None, caption_justify="left")
+    table = Table("environment", "seed", "state", "progress", "latest return", box=None, caption_justify="left")
     table.caption = ", ".join(f"{counts[state]} {state}" for state in STYLES if counts[state])
     room = max(1, height - 4)
     for job in jobs if len(jobs) <= room else sorted(jobs, key=lambda job: list(STYLES).index(job.state))[:room]:

@@ -1,5 +1,6 @@
 """The compiled path on a CPU, and on a GPU where there is one."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,8 @@ from helpers import checkpoint, result, toy_args, unfinished
 from algos import ppo_continuous as ppo
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-devices = pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=gpu)])
+compiler = pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="needs a C++ compiler")
+devices = pytest.mark.parametrize("cuda", [pytest.param(False, marks=compiler), pytest.param(True, marks=gpu)])
 
 
 @devices

@@ -137,6 +137,55 @@ class Faulty(Steps):
         return obs, reward, *rest
 
 
+class Cycle(Steps):
+    """Goes round its states for ever, whatever the agent does. State i pays `pays[i]`."""
+
+    def __init__(self, pays=(0, 0, 3)):
+        super().__init__(length=-1)
+        self.pays = pays
+
+    def observe(self):
+        return np.array([self.t % len(self.pays)], np.float32)
+
+    def reward(self, action):
+        return float(self.pays[(self.t - 1) % len(self.pays)])
+
+
+class Loops(Steps):
+    """At the start of each lap of 150 steps, a negative action takes 1 at once and a positive one 2 at the end.
+
+    Discounted at 0.99, the 2 is worth 2 * 0.99 ** 149 = 0.45.
+    """
+
+    observation_space = Box(-np.inf, np.inf, (3,))
+
+    def __init__(self):
+        super().__init__(length=-1)
+        self.patient = False
+
+    def observe(self):
+        phase = self.t % 150
+        return np.array([phase == 0, phase / 150, self.patient and phase > 0], np.float32)
+
+    def reward(self, action):
+        if self.t % 150 == 1:
+            self.patient = action[0] > 0
+            return float(not self.patient)
+        return 2.0 * (self.patient and self.t % 150 == 0)
+
+
+class Ledge(Steps):
+    """Every step pays `unit`. A positive action pays a fifth more, and ends the episode."""
+
+    def __init__(self, unit=1.0):
+        super().__init__()
+        self.unit = unit
+
+    def step(self, action):
+        jumped = bool(action[0] > 0)
+        return np.zeros(1, np.float32), self.unit * (1 + 0.2 * jumped), jumped, False, {}
+
+
 class Vector(gym.vector.VectorEnv):
     """A vector_entry_point that reuses its buffer. Row i's episodes last i + 2 steps, observe the step and pay 1."""
 
@@ -162,7 +211,7 @@ class Vector(gym.vector.VectorEnv):
         return self.t, np.where(filler, 0.0, 1.0), done, np.zeros_like(done), info
 
 
-for kind in (Steps, Target, Offset, Coin, Numbered, Cue, Faulty):
+for kind in (Steps, Target, Offset, Coin, Numbered, Cue, Faulty, Cycle, Loops, Ledge):
     gym.register(f"{kind.__name__}-v0", entry_point=kind, disable_env_checker=True)
 gym.register("ns/Toy-v0", entry_point=Steps, disable_env_checker=True)
 gym.register("Vector-v0", vector_entry_point=Vector)
