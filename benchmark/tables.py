@@ -62,12 +62,13 @@ class Table:
         return "\n".join([*lines, "", markdown_text(self.caption)]).rstrip() + "\n"
 
     def latex(self) -> str:
-        """A table environment, for the booktabs package."""
+        """A table environment, for the booktabs and graphicx packages. It shrinks if wider than the text."""
         head, *body = (" & ".join(map(latex_text, row)) + r" \\" for row in (self.header, *self.rows))
         alignment = "".join("r" if self.is_numeric(i) else "l" for i in range(len(self.header)))
         opening = [r"\begin{table}", r"\centering\footnotesize", rf"\caption{{{latex_text(self.caption)}}}"]
         grid = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
-        return "\n".join([*opening, *grid, r"\end{tabular}", r"\end{table}", ""])
+        fit = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
+        return "\n".join([*opening, fit, *grid, r"\end{tabular}}", r"\end{table}", ""])
 
     def csv(self) -> str:
         """A column of `mean ± spread` becomes two columns of numbers."""

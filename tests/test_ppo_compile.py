@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import checkpoint, result, toy_args, unfinished
 
+from algos import avg_ppo_continuous as apo
 from algos import ppo_continuous as ppo
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -16,8 +17,9 @@ devices = pytest.mark.parametrize("cuda", [pytest.param(False, marks=compiler), 
 
 
 @devices
-def test_compiled_training_matches_eager(cuda):
-    eager, compiled = (ppo.train(toy_args("Target-v0", cuda=cuda, compile=flag)) for flag in (False, True))
+@pytest.mark.parametrize("script", [ppo, apo], ids=["ppo", "apo"])
+def test_compiled_training_matches_eager(script, cuda):
+    eager, compiled = (script.train(toy_args("Target-v0", {}, script, cuda=cuda, compile=on)) for on in (False, True))
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-3, rtol=1e-3)
 
 
