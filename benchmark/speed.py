@@ -1,7 +1,7 @@
 """Steps per second of a script against the bare simulator and other libraries. Run it on an idle machine.
 
   python -m benchmark.speed -- --cuda False
-  python -m benchmark.speed --script my_fork.py --against envpool compile --rounds 3
+  python -m benchmark.speed --script my_fork.py --baseline algos/ppo_continuous.py --against envpool
 
 Arguments after -- go to the script, and the peers copy them.
 """
@@ -40,6 +40,7 @@ CONTENDERS = {
     "script": Contender("the script", 1, ()),
     "compile": Contender("the script, --compile", 1, ("--compile",)),
     "track": Contender("the script, --track (offline)", 1, ("--track",)),
+    "baseline": Contender("the baseline script", 1, ()),
     "envpool": Contender("bare envpool, random actions", 1.5),
     "rl_games": Contender("rl_games, same settings", 0.5, needs="rl_games"),
     "rl_games-compile": Contender("rl_games, same settings, compiled", 0.5, needs="rl_games"),
@@ -116,8 +117,9 @@ def speed_table(timings: dict[str, list[Timing]]) -> Table:
 
 def main(argv: list[str]) -> int:
     parser = make_parser("speed", __doc__)
-    add, others = parser.add_argument, list(CONTENDERS)[1:]
+    add, others = parser.add_argument, [name for name in CONTENDERS if name not in ("script", "baseline")]
     add("--script", type=Path, default=ALGOS / "ppo_continuous.py", help="what to time (default: ppo_continuous.py)")
+    add("--baseline", type=Path, help="a second script to time with the same arguments, such as a fork's original")
     add("--env-id", default="HalfCheetah-v4", help="default: HalfCheetah-v4")
     add("--against", nargs="*", choices=others, help=f"default: those installed of {', '.join(USUAL)}")
     add("--rounds", type=at_least(1), default=5, help="default: 5")
@@ -125,9 +127,11 @@ def main(argv: list[str]) -> int:
     add("--csv", type=Path, metavar="FILE", help="also write every round's figures")
     split = argv.index("--") if "--" in argv else len(argv)
     args, flags = parser.parse_args(argv[:split]), argv[split + 1 :]
-    if not args.script.is_file():
-        raise ToolError(f"there is no script at {args.script}. Check --script.")
-    names = list(dict.fromkeys(["script", *(USUAL if args.against is None else args.against)]))
+    scripts = {"script": args.script} | ({"baseline": args.baseline} if args.baseline else {})
+    for name, path in scripts.items():
+        if not path.is_file():
+            raise ToolError(f"there is no script at {path}. Check --{name}.")
+    names = list(dict.fromkeys([*scripts, *(USUAL if args.against is None else args.against)]))
     if missing := [name for name in names if not importlib.util.find_spec(CONTENDERS[name].needs)]:
         advice = f"{', '.join(missing)}: not installed. They need: pip install stable-baselines3 rl-games"
         if args.against:
@@ -136,10 +140,10 @@ def main(argv: list[str]) -> int:
         names = [name for name in names if name not in missing]
 
     timings: dict[str, list[Timing]] = {name: [] for name in names}
-    script = [str(args.script), f"--env-id={args.env_id}", *flags, "--eval-episodes=0"]
+    flags = [f"--env-id={args.env_id}", *flags, "--eval-episodes=0"]
     with tempfile.TemporaryDirectory() as scratch:
         sample = Path(scratch, "script")  # one batch checks the flags, and tells the peers what they amount to
-        execute([*script, "--total-timesteps=1", f"--run-dir={sample}"], sample)
+        execute([str(args.script), *flags, "--total-timesteps=1", f"--run-dir={sample}"], sample)
         config = json.loads((sample / "config.json").read_text())
         batch = next(read_rows(sample / "metrics.jsonl"))["global_step"]
         print(
@@ -152,7 +156,8 @@ def main(argv: list[str]) -> int:
                 if contender.flags is None:
                     words = ["-m", "benchmark.peers", name, str(sample), str(steps), str(out_dir)]
                 else:
-                    words = [*script, *contender.flags, f"--total-timesteps={steps}", f"--run-dir={out_dir}"]
+                    words = [str(scripts.get(name, args.script)), *flags, *contender.flags]
+                    words += [f"--total-timesteps={steps}", f"--run-dir={out_dir}"]
                 measured = execute(words, out_dir)
                 timings[name].append(read_timing(list(read_rows(out_dir / "metrics.jsonl")), *measured))
                 print(f"round {number + 1}, {name}: {timings[name][-1].steps_per_second:,.0f} steps/s", flush=True)

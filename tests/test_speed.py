@@ -36,9 +36,17 @@ def test_a_round_end_to_end():
     assert float(script["update"]) > 0 and sum(float(script[part]) for part in speed.PARTS) <= 1
 
 
-def test_a_failing_script_is_reported():
-    with pytest.raises(ToolError, match="no script at"):
-        speed.main(["--script", "missing.py"])
+def test_a_baseline_runs_its_own_source_with_the_same_arguments():
+    Path("baseline.py").write_text("import sys; sys.exit(f'baseline got {sys.argv[2]}')")
+    with pytest.raises(ToolError, match=r"baseline failed: .*baseline got --num-envs=2"):
+        flags = ["--num-envs=2", "--num-steps=8", "--update-epochs=1", "--no-cuda"]
+        speed.main(["--baseline", "baseline.py", "--against", "--rounds", "1", "--steps", "64", "--", *flags])
+
+
+@pytest.mark.parametrize("flag", ["--script", "--baseline"])
+def test_a_missing_script_is_reported(flag):
+    with pytest.raises(ToolError, match=f"no script at missing.py. Check {flag}"):
+        speed.main([flag, "missing.py"])
 
 
 @pytest.mark.filterwarnings("ignore")
