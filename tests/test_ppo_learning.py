@@ -22,8 +22,9 @@ def values(run_dir, *observations):
 
 
 def test_time_limit_is_bootstrapped():
-    run = learn("Steps-v0", dict(ending="truncated", clock=False), gamma=0.9, learning_rate=0.01, anneal_lr=False)
-    assert values(run, 0) == pytest.approx([10], abs=0.3)
+    settings = dict(gamma=0.9, num_envs=2, total_timesteps=5000, learning_rate=0.01, anneal_lr=False)
+    run = learn("Steps-v0", dict(ending="truncated", clock=False), **settings)
+    assert values(run, 0) == pytest.approx([10], abs=0.1)
 
 
 @pytest.mark.parametrize("ending", ["terminated", "both"])
