@@ -166,7 +166,8 @@ def make_plan(
         for first in range(0, len(waiting), workers):
             for env_id, answer in probe(command, waiting[first : first + workers], signals).items():
                 if isinstance(answer, str):
-                    refusals.setdefault(env_id, answer)
+                    if env_id not in refusals or command.script.name in refusals[env_id]:  # it was sent here
+                        refusals[env_id] = answer
                 else:
                     accepted[env_id] = command, answer
     if refused := [f"\n  {env_id}: {refusals[env_id]}" for env_id in env_ids if env_id not in accepted]:

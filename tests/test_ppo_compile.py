@@ -10,6 +10,7 @@ from helpers import checkpoint, result, toy_args, unfinished
 
 from algos import avg_ppo_continuous as apo
 from algos import ppo_continuous as ppo
+from algos import ppo_discrete as discrete
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 compiler = pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="needs a C++ compiler")
@@ -17,9 +18,10 @@ devices = pytest.mark.parametrize("cuda", [pytest.param(False, marks=compiler), 
 
 
 @devices
-@pytest.mark.parametrize("script", [ppo, apo], ids=["ppo", "apo"])
+@pytest.mark.parametrize("script", [ppo, apo, discrete], ids=["ppo", "apo", "discrete"])
 def test_compiled_training_matches_eager(script, cuda):
-    eager, compiled = (script.train(toy_args("Target-v0", {}, script, cuda=cuda, compile=on)) for on in (False, True))
+    task = ("Masked-v0", dict(parts=2)) if script is discrete else ("Target-v0", {})
+    eager, compiled = (script.train(toy_args(*task, script, cuda=cuda, compile=on)) for on in (False, True))
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-3, rtol=1e-3)
 
 

@@ -124,6 +124,18 @@ def test_each_environment_goes_to_the_first_script_that_takes_it(fork):
     assert [cell.command for cell in cells] == commands[::-1]
 
 
+def test_the_default_script_fits_the_action_space():
+    cells = plan.make_plan(plan.default_commands([]), ["CartPole-v1", "Pendulum-v1"], range(1), Path("out"), 2, [])
+    assert [cell.command.script.name for cell in cells] == ["ppo_discrete.py", "ppo_continuous.py"]
+
+
+def test_a_refusal_comes_from_the_script_that_fits():
+    """One script sends the environment to another, whose own reason is the one to show."""
+    commands = plan.default_commands(["--num-steps=1e9"])
+    with pytest.raises(ToolError, match="CartPole-v1: a rollout would take"):
+        plan.make_plan(commands, ["CartPole-v1"], range(1), Path("out"), 2, [])
+
+
 def test_dry_run_prints_the_plan_and_writes_nothing(fork, capsys):
     status, output = call(capsys, "--env-ids", "A", "B", "--start-seed", "5", "--num-seeds", "2", "--dry-run")
     planned = [shlex.split(line)[-3:-1] for line in output.splitlines() if line.startswith("start ")]

@@ -9,6 +9,7 @@ from helpers import ROOT
 
 SCRIPTS = sorted(path for path in (ROOT / "algos").glob("*.py") if path.name != "__init__.py")
 MAY_DIFFER = {"Args", "Agent", "estimate", "train"}
+FOLLOW_THE_ACTIONS = {"Spaces", "read_spaces", "ppo_loss", "load_policy"}  # equal among scripts for the same spaces
 
 
 def definitions(source):
@@ -32,7 +33,8 @@ def drifted(first, second):
 
 @pytest.mark.parametrize("pair", [*itertools.combinations(SCRIPTS, 2)], ids=lambda pair: "-".join(p.stem for p in pair))
 def test_shared_definitions_are_identical(pair):
-    assert drifted(*(path.read_text() for path in pair)) == set()
+    same_spaces = len({path.stem.rpartition("_")[2] for path in pair}) == 1
+    assert drifted(*(path.read_text() for path in pair)) <= (set() if same_spaces else FOLLOW_THE_ACTIONS)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import time
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 
 class Steps(gym.Env):
@@ -186,6 +186,48 @@ class Ledge(Steps):
         return np.zeros(1, np.float32), self.unit * (1 + 0.2 * jumped), jumped, False, {}
 
 
+class Idle(Steps):
+    """`Steps` with discrete actions."""
+
+    action_space = Discrete(2)
+
+
+class Choose(Steps):
+    """One step, which pays 1 for each part of the action that equals `best`. It raises on an action out of range."""
+
+    def __init__(self, counts, start, best):
+        super().__init__(length=1)
+        self.action_space = (Discrete if isinstance(counts, int) else MultiDiscrete)(counts, start=start)
+        self.best = best
+
+    def reward(self, action):
+        assert self.action_space.contains(action), action
+        return float(np.sum(action == self.best))
+
+
+class Masked(Steps):
+    """Choices 0, 1 and 2 pay their number. It raises on one that is masked, and its last mask allows nothing."""
+
+    def __init__(self, parts=1, stuck=False):
+        super().__init__(length=2)
+        self.parts, self.stuck = parts, stuck
+        self.action_space = Discrete(3) if parts == 1 else MultiDiscrete([3] * parts)
+        self.observation_space = Dict(a=Discrete(3), action_mask=MultiBinary(3 * parts), z=Box(0, 1, (2,)))
+
+    def observe(self):
+        self.mask = self.np_random.random((self.parts, 3)) < 0.5
+        self.mask[range(self.parts), self.np_random.integers(3, size=self.parts)] = True
+        self.mask &= self.t < self.length and not self.stuck
+        return {"a": 0, "action_mask": self.mask.ravel().astype(np.int8), "z": np.zeros(2, np.float32)}
+
+    def step(self, action):
+        assert self.stuck or self.mask[range(self.parts), action].all(), (self.mask, action)
+        return super().step(action)
+
+    def reward(self, action):
+        return float(np.sum(action))
+
+
 class Vector(gym.vector.VectorEnv):
     """A vector_entry_point that reuses its buffer. Row i's episodes last i + 2 steps, observe the step and pay 1."""
 
@@ -211,7 +253,7 @@ class Vector(gym.vector.VectorEnv):
         return self.t, np.where(filler, 0.0, 1.0), done, np.zeros_like(done), info
 
 
-for kind in (Steps, Target, Offset, Coin, Numbered, Cue, Faulty, Cycle, Loops, Ledge):
+for kind in (Steps, Target, Offset, Coin, Numbered, Cue, Faulty, Cycle, Loops, Ledge, Idle, Choose, Masked):
     gym.register(f"{kind.__name__}-v0", entry_point=kind, disable_env_checker=True)
 gym.register("ns/Toy-v0", entry_point=Steps, disable_env_checker=True)
 gym.register("Vector-v0", vector_entry_point=Vector)

@@ -1,0 +1,167 @@
+"""What ppo_discrete.py does not share with ppo_continuous.py. test_scripts_agree.py carries the other tests over."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import toy_envs
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from helpers import ROOT, load_agent, python, result, rows, same_weights, toy_args, toy_flags, unfinished
+from hypothesis import given
+from hypothesis import strategies as st
+
+from algos import ppo_discrete as ppo
+
+
+def small(name, env_kwargs=None, **overrides):
+    return toy_args(name, env_kwargs, ppo, **overrides)
+
+
+def learn(name, env_kwargs=None, **overrides):
+    settings = dict(num_envs=8, update_epochs=4, total_timesteps=4000, learning_rate=3e-3)
+    return ppo.train(small(name, env_kwargs, **settings | overrides))
+
+
+def values(run_dir, *observations):
+    return load_agent(run_dir, ppo).value(torch.tensor(observations, dtype=torch.float32)[:, None]).tolist()
+
+
+def agent_with(logits, counts, masked=False):
+    """An agent with the same logits in every state. Its observation is its mask, if it has one."""
+    agent = ppo.Agent(ppo.Args(), ppo.Spaces(None, len(logits), counts, 0, "int64", 0 if masked else None))
+    agent.actor[-1].weight.data.zero_()
+    agent.actor[-1].bias.data = torch.tensor(logits, dtype=torch.float32)
+    return agent
+
+
+def test_samples_follow_the_softmax_in_each_part():
+    agent = agent_with(np.log([0.1, 0.2, 0.7, 0.9, 0.1]).tolist(), [3, 2])
+    noise = torch.randn(50_000, 5, generator=torch.Generator().manual_seed(0))
+    actions = agent.act(torch.zeros(50_000, 5), noise)
+    joint = torch.bincount(2 * actions[:, 0] + actions[:, 1]) / 50_000
+    assert joint.tolist() == pytest.approx([0.09, 0.01, 0.18, 0.02, 0.63, 0.07], abs=0.007)
+    assert agent.act(torch.zeros(1, 5), torch.zeros(1, 5)).tolist() == [[2, 0]]
+
+
+@given(st.lists(st.tuples(st.floats(-30, 30), st.booleans()), min_size=1, max_size=8), st.integers(0, 7))
+def test_a_masked_policy_is_the_categorical_over_allowed_actions(entries, forced):
+    logits, mask = map(torch.tensor, zip(*entries))
+    mask[forced % len(mask)] = True
+    agent, obs = agent_with(logits.tolist(), len(mask), masked=True), mask.float().expand(64, -1)
+    agent.obs_norm.update(obs)  # standardising would turn this mask into all zeros
+    actions = agent.act(obs, 2 * torch.randn(obs.shape, generator=torch.Generator().manual_seed(0)))
+    assert mask[actions].all()
+
+    reference = torch.distributions.Categorical(logits=logits.masked_fill(~mask, -math.inf))
+    log_probs, zeros = reference.log_prob(actions[:, 0]), torch.zeros(64)
+    batch = ppo.Batch(agent.normalise(obs), actions, log_probs, zeros + 1, zeros, zeros)
+    loss, parts = ppo.ppo_loss(agent, batch, ppo.Args())
+    torch.testing.assert_close(parts["ratio"], zeros + 1, atol=1e-4, rtol=0)
+    assert parts["entropy"].item() == pytest.approx(reference.entropy().item(), abs=1e-4)
+    [gradient] = torch.autograd.grad(loss, agent.actor[-1].bias)
+    assert gradient.isfinite().all() and not gradient[~mask].any()
+
+
+def test_loss_by_hand():
+    """Both ratios are 2. The clip stops the gain of the first at 1.2, and the second costs in full."""
+    agent, zeros = agent_with([0, 0], 2), torch.zeros(2)
+    batch = ppo.Batch(
+        torch.zeros(2, 2), torch.tensor([[0], [1]]), zeros + math.log(0.25), torch.tensor([1.0, -1]), zeros, zeros + 2
+    )
+    loss, _ = ppo.ppo_loss(agent, batch, ppo.Args(ent_coef=0.1, vf_coef=0.5))
+    assert loss.item() == pytest.approx(-(1.2 - 2) / 2 + 0.5 * 2 - 0.1 * math.log(2))
+
+
+def test_logits_can_be_negative():
+    agent = ppo.Agent(ppo.Args(), ppo.Spaces(None, 3, 4, 0, "int64", None))
+    assert agent.actor(torch.linspace(-1, 1, 30).view(10, 3)).min() < 0
+
+
+def test_time_limit_is_bootstrapped():
+    settings = dict(gamma=0.9, num_envs=2, total_timesteps=5000, learning_rate=0.01, anneal_lr=False)
+    run = learn("Idle-v0", dict(ending="truncated", clock=False), **settings)
+    assert values(run, 0) == pytest.approx([10], abs=0.1)
+
+
+def test_last_step_is_kept_and_filler_is_not():
+    run = learn("Idle-v0", dict(rewards="last"), gamma=0.9, num_steps=5)
+    assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0.6561, 0.729, 0.81, 0.9, 1], abs=0.02)
+    assert load_agent(run, ppo).obs_norm.count == 4000
+
+
+def test_ratio_is_one_before_the_first_update():
+    run = ppo.train(small("Idle-v0", dict(length=500), num_minibatches=1, update_epochs=1, eval_episodes=0))
+    assert [row["losses/old_approx_kl"] for row in rows(run)] == pytest.approx([0] * 4, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        dict(counts=4, start=-2, best=-1),
+        dict(counts=[3, 1, 4], start=[5, 0, -1], best=[7, 0, 0]),
+        dict(counts=[[2, 3], [3, 2]], start=[[0, 0], [0, 1]], best=[[1, 0], [2, 1]]),
+    ],
+)
+def test_finds_the_best_choice(task):
+    policy = ppo.load_policy(learn("Choose-v0", task, total_timesteps=1500))
+    assert policy(np.zeros((2, 1))).tolist() == [task["best"]] * 2
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_mask_is_honoured_in_training_and_by_the_saved_policy(parts):
+    run = learn("Masked-v0", dict(parts=parts))  # The environment raises on a forbidden action.
+    masks = np.array([[1, 1, 1], [1, 1, 0], [1, 0, 0], [1, 0, 1]])
+    obs = {"action_mask": np.hstack([masks, masks[::-1]][:parts]), "a": np.zeros(4), "z": np.zeros((4, 2))}
+    assert ppo.load_policy(run)(obs).reshape(4, -1).T.tolist() == [[2, 1, 0, 2], [2, 0, 1, 2]][:parts]
+
+
+def test_a_mask_that_allows_nothing_stops_the_run():
+    with pytest.raises(ppo.RunError, match="action_mask allowed no action"):
+        ppo.train(small("Masked-v0", dict(stuck=True)))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "space", "message"),
+    [
+        ("action_space", Box(-1, 1, (1,)), "use ppo_continuous.py"),
+        ("action_space", MultiBinary(3), "must be Discrete or MultiDiscrete"),
+        ("observation_space", Box(0, 255, (64, 64, 3), np.uint8), "use ppo_atari.py"),
+        ("observation_space", Dict(action_mask=MultiBinary(5)), r"as MultiBinary\(2\) has"),
+        ("observation_space", Dict(action_mask=Discrete(2)), r"as MultiBinary\(2\) has"),
+    ],
+)
+def test_refusals(attribute, space, message, monkeypatch):
+    monkeypatch.setattr(toy_envs.Idle, attribute, space)
+    with pytest.raises(ppo.UsageError, match=message):
+        ppo.train(small("Idle-v0"))
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "gymnasium:CartPole-v1", "FrozenLake-v1", "Taxi-v3"])
+def test_a_seed_fixes_the_weights(env_id):
+    first, again, other = (ppo.train(small("", env_id=env_id, seed=seed)) for seed in (1, 1, 2))
+    assert same_weights(first, again) and not same_weights(first, other)
+
+
+def test_resumes_with_its_schedule(monkeypatch):
+    args = small("Masked-v0", run_dir=Path("run"), learning_rate=1e-3)
+    unfinished(monkeypatch, args, script=ppo)
+    rates = [row["charts/learning_rate"] for row in rows(ppo.train(args))]
+    assert rates == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+
+
+def test_a_renamed_copy_trains_and_films():
+    Path("fork.py").write_bytes((ROOT / "algos" / "ppo_discrete.py").read_bytes())
+    status, output = python("fork.py", *toy_flags(env_id="CartPole-v1", capture_video=True), env={"PYTHONPATH": None})
+    assert status == 0, output
+    assert Path("run/video.mp4").stat().st_size > 1000
+    assert ppo.evaluate("run", episodes=2) == result("run")["eval_returns"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("env_id", "floor"), [("CartPole-v1", 475), ("Acrobot-v1", -110)])
+def test_defaults_learn_a_real_task(env_id, floor):
+    run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=200_000, cuda=False))
+    assert np.mean(result(run)["eval_returns"]) > floor
