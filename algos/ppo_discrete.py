@@ -573,8 +573,10 @@ def read_spaces(args: Args) -> Spaces:
     """Look at one environment, and refuse what this script cannot train."""
     with contextlib.closing(make_vector_env(args, seeds=[0])) as env:
         observations, actions = env.single_observation_space, env.single_action_space
+        if backend(args.env_id) == "envpool" and env.config["max_num_players"] > 1:
+            raise UsageError(f"{args.env_id} has several players. Wrap it as a Gymnasium environment for one.")
     layout, obs_size = obs_layout(observations), gym.spaces.flatdim(observations)
-    if isinstance(actions, gym.spaces.Box):
+    if isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f":
         raise UsageError(f"{args.env_id} has continuous actions, {actions}: use ppo_continuous.py.")
     if not isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
         raise UsageError(f"actions must be Discrete or MultiDiscrete, not {actions}. Convert them in a wrapper.")

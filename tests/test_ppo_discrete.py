@@ -126,6 +126,7 @@ def test_a_mask_that_allows_nothing_stops_the_run():
     ("attribute", "space", "message"),
     [
         ("action_space", Box(-1, 1, (1,)), "use ppo_continuous.py"),
+        ("action_space", Box(0, 9, (2,), np.int32), "must be Discrete or MultiDiscrete"),
         ("action_space", MultiBinary(3), "must be Discrete or MultiDiscrete"),
         ("observation_space", Box(0, 255, (64, 64, 3), np.uint8), "use ppo_atari.py"),
         ("observation_space", Dict(action_mask=MultiBinary(5)), r"as MultiBinary\(2\) has"),
@@ -139,7 +140,12 @@ def test_refusals(attribute, space, message, monkeypatch):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "gymnasium:CartPole-v1", "FrozenLake-v1", "Taxi-v3"])
+def test_a_game_for_several_players_is_refused():
+    with pytest.raises(ppo.UsageError, match="several players"):
+        ppo.train(small("", env_id="TicTacToe-v1"))
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "gymnasium:CartPole-v1", "Taxi-v3", "Maze-v0"])
 def test_a_seed_fixes_the_weights(env_id):
     first, again, other = (ppo.train(small("", env_id=env_id, seed=seed)) for seed in (1, 1, 2))
     assert same_weights(first, again) and not same_weights(first, other)
