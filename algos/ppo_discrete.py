@@ -556,7 +556,7 @@ class Spaces:
     def check_masks(self, obs: Tensor) -> None:
         masks = obs[:, self.mask_columns].split(self.choices, -1) if self.mask_columns else []
         if not all(mask.any(-1).all() for mask in masks):
-            raise RunError("an action_mask allowed no action. Allow at least one, or end the episode there.")
+            warnings.warn("an action_mask allowed no action, so any was taken. Allow at least one.", stacklevel=1)
 
 
 def find_mask(observations: gym.Space[Any], size: int) -> int | None:

@@ -109,6 +109,7 @@ def test_finds_the_best_choice(task):
     assert policy(np.zeros((2, 1))).tolist() == [task["best"]] * 2
 
 
+@pytest.mark.filterwarnings("error:an action_mask")
 @pytest.mark.parametrize("parts", [1, 2])
 def test_mask_is_honoured_in_training_and_by_the_saved_policy(parts):
     run = learn("Masked-v0", dict(parts=parts))  # The environment raises on a forbidden action.
@@ -117,9 +118,10 @@ def test_mask_is_honoured_in_training_and_by_the_saved_policy(parts):
     assert ppo.load_policy(run)(obs).reshape(4, -1).T.tolist() == [[2, 1, 0, 2], [2, 0, 1, 2]][:parts]
 
 
-def test_a_mask_that_allows_nothing_stops_the_run():
-    with pytest.raises(ppo.RunError, match="action_mask allowed no action"):
-        ppo.train(small("Masked-v0", dict(stuck=True)))
+def test_a_mask_that_allows_nothing_gets_a_warning_and_any_action():
+    with pytest.warns(UserWarning, match="action_mask allowed no action"):
+        run = ppo.train(small("Masked-v0", dict(stuck=True)))
+    assert [row["losses/entropy"] for row in rows(run)] == pytest.approx([math.log(3)] * 4)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,7 @@ def test_a_game_for_several_players_is_refused():
         ppo.train(small("", env_id="TicTacToe-v1"))
 
 
+@pytest.mark.filterwarnings("ignore:an action_mask")  # a maze can wall its agent in
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "gymnasium:CartPole-v1", "Taxi-v3", "Maze-v0"])
 def test_a_seed_fixes_the_weights(env_id):
     first, again, other = (ppo.train(small("", env_id=env_id, seed=seed)) for seed in (1, 1, 2))
