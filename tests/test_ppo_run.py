@@ -1,10 +1,12 @@
 """The run directory: what it holds, resuming, signals and failures."""
 
+import contextlib
 import errno
 import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -34,7 +36,7 @@ def test_directory_follows_the_contract():
     config = json.loads((run / "config.json").read_text())
     assert (config["format"], config["backend"], config["device"], config["threads"]) == (1, "gymnasium", "cpu", 1)
     assert ppo.Args(**config["args"]) == toy_args(total_timesteps=320)
-    assert config["versions"]["torch"] == torch.__version__
+    assert config["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert (run / "script.py").read_bytes() == SCRIPT.read_bytes()
     last = rows(run)[-1]
     assert result(run) == dict(global_step=320, wall_time=last["wall_time"], train_return=5, eval_returns=[5, 5])
@@ -64,6 +66,17 @@ def test_without_save_model_it_still_evaluates_but_cannot_render_later():
     assert not Path("clip.mp4").exists()
 
 
+def ends(process, seconds=10):
+    """A killed process closes its pipes a moment before it is gone."""
+    deadline = time.monotonic() + seconds
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+    return True
+
+
 @posix
 @pytest.mark.parametrize("stop", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_stopped_run_goes_on(stop):
@@ -76,7 +89,7 @@ def test_a_stopped_run_goes_on(stop):
     os.killpg(process.pid, number)  # as a terminal or a scheduler does
     output = process.communicate(timeout=10)[0]
     assert process.returncode == (-9 if stop == "SIGKILL" else 128 + number) and "Traceback" not in output
-    assert len(family) >= 4 and not any(p.is_running() and p.status() != "zombie" for p in family)
+    assert len(family) >= 4 and all(map(ends, family))
     kept = checkpoint("run")["progress"]["global_step"] // 64
     before = rows("run")[:kept]
     assert 0 < kept < 30 and not Path("run/result.json").exists()
@@ -98,6 +111,7 @@ def test_a_signal_does_not_wait_for_a_slow_rollout_and_the_directory_is_locked()
 
 
 def test_a_signal_during_the_update_saves_the_state_before_it(monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     minimise, calls = ppo.FlatAdam.minimise, iter(range(1000))
 
     def interrupted(optimizer, loss):
@@ -110,7 +124,7 @@ def test_a_signal_during_the_update_saves_the_state_before_it(monkeypatch):
         ppo.train(toy_args(run_dir=Path("run")))
     saved = checkpoint("run")
     assert (saved["optimizer"]["state"][0]["step"], saved["agent"]["value_norm.count"]) == (4, 64)
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_resuming_restores_the_weights_and_goes_on_learning(monkeypatch):
