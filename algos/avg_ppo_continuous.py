@@ -6,7 +6,7 @@ state's value is how much more than usual it leads to.
 
     python avg_ppo_continuous.py --env-id Swimmer-v4
     python avg_ppo_continuous.py --env-id Hopper-v4 --reset-cost 100
-    python avg_ppo_continuous.py --env-id MountainCarContinuous-v0 --reset-cost 0    # ending is a success
+    python avg_ppo_continuous.py --env-id my_module:Goal-v0 --reset-cost 0    # where ending is a success
 
 Departures from the paper:
   - A termination leads to the next start state at a cost (Zhang and Ross 2021, arXiv:2106.07329).
