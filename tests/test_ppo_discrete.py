@@ -170,7 +170,7 @@ def test_a_renamed_copy_trains_and_films():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("env_id", "steps", "floor"), [("CartPole-v1", 80_000, 400), ("Acrobot-v1", 200_000, -150)])
+@pytest.mark.parametrize(("env_id", "steps", "floor"), [("CartPole-v1", 80_000, 475), ("Acrobot-v1", 200_000, -110)])
 def test_defaults_learn_a_real_task(env_id, steps, floor):
     run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False))
     assert np.mean(result(run)["eval_returns"]) > floor
