@@ -1,6 +1,7 @@
 """What the tools' command lines share: argument types and the way errors end a tool."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -51,6 +52,9 @@ def run_tool(main: Callable[[list[str]], int]) -> NoReturn:
     except ToolError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except BrokenPipeError:  # the reader has left, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would fail too
+        sys.exit(141)
     except OSError as error:
         print(f"error: {error}. Check the path, its permissions and the free disk space.", file=sys.stderr)
         sys.exit(1)

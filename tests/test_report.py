@@ -3,11 +3,15 @@
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from fake_runs import write_experiment, write_run
+from helpers import start
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -186,3 +190,13 @@ def test_any_text_keeps_the_shape_of_a_table(text):
     assert list(csv.reader(io.StringIO(table.csv(), newline=""))) == [["name", "n"], ["x" + text, "1"]]
     row = table.markdown().split("\n")[2]
     assert row.replace("\\\\", "").replace("\\|", "").count("|") == 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes")
+def test_a_closed_pipe_is_not_blamed_on_the_disk():
+    write_run("runs/one")
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = start("-u", "-m", "benchmark.report", "runs", stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (process.communicate(timeout=60)[1], process.returncode) == ("", 141)
