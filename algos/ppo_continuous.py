@@ -749,7 +749,7 @@ class Tracker:
                 resume="allow" if mode == "online" else None,
                 name=f"{args.env_id}__{args.exp_name}__{args.seed}",
                 group=os.environ.get("WANDB_RUN_GROUP", args.exp_name),
-                config=config["args"] | {key: config[key] for key in ("backend", "device", "threads", "versions")},
+                config=config["args"] | {key: config[key] for key in config if key not in ("args", "wandb_id")},
                 dir=run_dir,
                 mode=mode,
                 settings=wandb.Settings(console="off", quiet=True, finish_timeout=60),
@@ -777,10 +777,14 @@ class Tracker:
 
 
 class Run:
-    """The run directory, logs, progress bar, checkpoints and signals. Entering it restores `state`, if saved."""
+    """The run directory, logs, progress bar, checkpoints and signals. Entering it restores `state`, if saved.
 
-    def __init__(self, args: Args, spaces: Spaces, device: torch.device, state: dict[str, Any]) -> None:
+    `facts` are whatever else defines the run, to be printed and recorded.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, device: torch.device, state: dict[str, Any], **facts: Any) -> None:
         self.args, self.spaces, self.device, self.state = args, spaces, device, state
+        self.facts = {name: fact for name, fact in facts.items() if fact is not None}
         name = re.sub(r"[^\w.-]+", "_", f"{args.env_id[-60:]}__{args.exp_name[:40]}__{args.seed}")
         self.dir = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
         self.total_steps = -(-args.total_timesteps // args.batch_size) * args.batch_size
@@ -818,6 +822,7 @@ class Run:
             "backend": backend(self.args.env_id),
             "device": self.device.type,
             "threads": count_threads(self.args),
+            **self.facts,
             "versions": {name: importlib.metadata.version(name) for name in ("torch", "numpy", "envpool", "gymnasium")},
             "source_sha256": hashlib.sha256(SOURCE).hexdigest(),
             "wandb_id": uuid.uuid4().hex[:12],
@@ -857,6 +862,8 @@ class Run:
         args, enter = self.args, self.cleanup.enter_context
         rounded = f" ({args.total_timesteps:,} rounded up to whole batches of {args.batch_size:,})"
         print(f"{args.env_id} | backend {config['backend']} | device {self.device} | threads {config['threads']}")
+        for name, fact in self.facts.items():
+            print(name.replace("_", " "), json.dumps(fact))
         print(f"budget {self.total_steps:,} steps" + rounded * (self.total_steps != args.total_timesteps))
         print(f"run directory {self.dir}" + f" (resuming at step {self.global_step:,})" * self.resumed, flush=True)
         if threading.current_thread() is threading.main_thread():

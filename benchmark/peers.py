@@ -26,6 +26,7 @@ class Race:
         config = json.loads((run_dir / "config.json").read_text())
         self.run_dir, self.steps, self.out_dir = run_dir, steps, out_dir
         self.args, self.threads = SimpleNamespace(**config["args"]), config["threads"]
+        self.atari_protocol = config.get("atari_protocol")
         self.batch_size = self.args.num_envs * self.args.num_steps
         self.seconds = {"simulator": 0.0, "rollout": 0.0, "update": 0.0}
         self.started_at = time.perf_counter()
@@ -55,9 +56,8 @@ class Race:
     def make_pool(self) -> Any:
         import envpool
 
-        return envpool.make_gymnasium(
-            self.args.env_id, num_envs=self.args.num_envs, num_threads=self.threads, **self.args.env_kwargs
-        )
+        task = self.atari_protocol or {"task_id": self.args.env_id, **self.args.env_kwargs}
+        return envpool.make_gymnasium(num_envs=self.args.num_envs, num_threads=self.threads, **task)
 
     @functools.cached_property
     def agent(self) -> Any:
@@ -73,7 +73,11 @@ class Race:
 def bare_envpool(race: Race) -> None:
     pool = race.make_pool()
     space, shape = pool.action_space, (race.args.num_steps, race.args.num_envs, *pool.action_space.shape)
-    actions = np.random.default_rng(0).normal(0, 0.5, shape).clip(space.low, space.high)
+    random = np.random.default_rng(0)
+    if hasattr(space, "n"):
+        actions = random.integers(space.n, size=shape)
+    else:
+        actions = random.normal(0, 0.5, shape).clip(space.low, space.high)
     pool.reset()
     race.time_calls(pool, "step", "simulator")
     race.start()
@@ -113,38 +117,80 @@ def sb3_pool(race: Race) -> Any:
     return Pool(race.args.num_envs, pool.observation_space, pool.action_space)
 
 
-def sb3(race: Race, matched: bool = True, on_envpool: bool = False) -> None:
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.env_util import make_vec_env
+def sb3_games(race: Race, count: int) -> Any:
+    """Atari as Stable-Baselines3's manual sets it up, on ale-py, with the script's protocol."""
+    import ale_py  # noqa: F401 - registers the games
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    protocol = race.atari_protocol
+    names = dict(
+        screen_size="img_height",
+        frame_skip="frame_skip",
+        noop_max="noop_max",
+        terminal_on_life_loss="episodic_life",
+        clip_reward="reward_clip",
+        action_repeat_probability="repeat_action_probability",
+    )
+    settings = {theirs: protocol[ours] for theirs, ours in names.items()}
+    games = make_atari_env(protocol["task_id"].replace("-v5", "NoFrameskip-v4"), count, wrapper_kwargs=settings)
+    return VecFrameStack(games, protocol["stack_num"])
+
+
+def sb3_pixel_policy(race: Race) -> dict[str, Any]:
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    class Encoder(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, race.agent.actor.in_features)
+            self.layers = race.agent.encoder
+
+        def forward(self, frames: Any) -> Any:
+            return self.layers(frames)
+
+    return dict(policy="CnnPolicy", policy_kwargs={"features_extractor_class": Encoder, "net_arch": []})
+
+
+def sb3_vector_policy(race: Race) -> dict[str, Any]:
     from stable_baselines3.common.policies import ActorCriticPolicy
-    from stable_baselines3.common.vec_env import VecNormalize
 
     class Policy(ActorCriticPolicy):
         def _build_mlp_extractor(self) -> None:
             super()._build_mlp_extractor()
             self.mlp_extractor.policy_net, self.mlp_extractor.value_net = race.hidden_layers()
 
-    args = race.args
+    noise = {"log_std_init": race.agent.log_std[0].item()} if hasattr(race.agent, "log_std") else {}
+    return dict(policy=Policy, policy_kwargs={"net_arch": [race.args.hidden_size] * 2} | noise)
+
+
+def sb3(race: Race, matched: bool = True, on_envpool: bool = False) -> None:
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    args, pixels = race.args, bool(race.atari_protocol)
     torch.set_num_threads(race.threads)
     count = args.num_envs if matched else 1
-    envs = sb3_pool(race) if on_envpool else make_vec_env(args.env_id, count, env_kwargs=args.env_kwargs)
+    if on_envpool:
+        envs = sb3_pool(race)
+    else:
+        envs = sb3_games(race, count) if pixels else make_vec_env(args.env_id, count, env_kwargs=args.env_kwargs)
     race.time_calls(envs, "step_wait", "simulator")
     if matched:
         model = PPO(
-            Policy,
-            VecNormalize(envs, gamma=args.gamma),
+            env=envs if pixels else VecNormalize(envs, gamma=args.gamma),
             learning_rate=lambda remaining: args.learning_rate * (max(0, remaining) if args.anneal_lr else 1),
             n_steps=args.num_steps,
             batch_size=race.batch_size // args.num_minibatches,
             n_epochs=args.update_epochs,
             clip_range=args.clip_coef,
-            policy_kwargs={"net_arch": [args.hidden_size] * 2, "log_std_init": race.agent.log_std[0].item()},
             device="cuda" if args.cuda and torch.cuda.is_available() else "cpu",
             **{name: getattr(args, name) for name in ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")},
+            **(sb3_pixel_policy if pixels else sb3_vector_policy)(race),
         )
     else:
-        model = PPO("MlpPolicy", envs, device="auto" if args.cuda else "cpu")
+        model = PPO("CnnPolicy" if pixels else "MlpPolicy", envs, device="auto" if args.cuda else "cpu")
     race.time_calls(model, "collect_rollouts", "rollout")
     race.time_calls(model, "train", "update", then=lambda: race.log(model.num_timesteps))
     race.start()

@@ -102,6 +102,12 @@ class Run:
         return self.args["env_id"] + (f" {json.dumps(kwargs, sort_keys=True, ensure_ascii=False)}" if kwargs else "")
 
     @property
+    def game(self) -> str:
+        """The environment's id, or for an Atari game the one name that all its ids share."""
+        protocol = self.config.get("atari_protocol")
+        return str((isinstance(protocol, dict) and protocol.get("task_id")) or self.args["env_id"])
+
+    @property
     def settings(self) -> dict[str, Any]:
         return {name: value for name, value in hyperparameters(self.args).items() if name != "env_kwargs"}
 

@@ -79,10 +79,10 @@ def mixture_warnings(runs: list[Run]) -> list[str]:
         "budgets": lambda run: f"{run.args.get('total_timesteps', run.steps)} steps",
     }
     warnings = []
-    for env_id in sorted({run.args["env_id"] for run in runs}):
+    for game in sorted({run.game for run in runs}):
         for aspect, describe in aspects.items():
-            if len(kinds := sorted({describe(run) for run in runs if run.args["env_id"] == env_id})) > 1:
-                warnings.append(f"Warning: {env_id} mixes {aspect}: {'; '.join(kinds)}")
+            if len(kinds := sorted({describe(run) for run in runs if run.game == game})) > 1:
+                warnings.append(f"Warning: {game} mixes {aspect}: {'; '.join(kinds)}")
     return warnings
 
 

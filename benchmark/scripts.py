@@ -9,7 +9,7 @@ from benchmark.cli import ToolError
 
 ALGOS = Path(__file__).resolve().parents[1] / "algos"
 # Tried in this order when no command is given. The first that does not refuse an environment trains it.
-PPO_SCRIPTS = [ALGOS / "ppo_continuous.py", ALGOS / "ppo_discrete.py"]
+PPO_SCRIPTS = [ALGOS / "ppo_continuous.py", ALGOS / "ppo_discrete.py", ALGOS / "ppo_atari.py"]
 
 
 def load_script(path: Path) -> types.ModuleType:

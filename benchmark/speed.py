@@ -1,6 +1,7 @@
 """Steps per second of a script against the bare simulator and other libraries. Run it on an idle machine.
 
   python -m benchmark.speed -- --cuda False
+  python -m benchmark.speed --script algos/ppo_atari.py --env-id Pong-v5 --steps 3e4
   python -m benchmark.speed --script my_fork.py --baseline algos/ppo_continuous.py --against envpool
 
 Arguments after -- go to the script, and the peers copy them.
@@ -16,7 +17,7 @@ import tempfile
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmark.cli import ToolError, at_least, make_parser, run_tool
 from benchmark.machine import count_cores
@@ -34,18 +35,25 @@ class Contender(NamedTuple):
     share: float  # of --steps, so that a slow one takes about as long as a fast one
     flags: tuple[str, ...] | None = None  # for the script; None for one of benchmark.peers
     needs: str = "envpool"
+    matches: tuple[str, ...] = ()  # it can copy a script that has one of these flags, or any if none is listed
 
 
+GAUSSIAN_PPO, FEED_FORWARD_PPO = ("bound_coef",), ("clip_coef",)
 CONTENDERS = {
     "script": Contender("the script", 1, ()),
     "compile": Contender("the script, --compile", 1, ("--compile",)),
     "track": Contender("the script, --track (offline)", 1, ("--track",)),
+    "float32": Contender(
+        "the script, --no-mixed-precision", 1, ("--no-mixed-precision",), matches=("mixed_precision",)
+    ),
     "baseline": Contender("the baseline script", 1, ()),
     "envpool": Contender("bare envpool, random actions", 1.5),
-    "rl_games": Contender("rl_games, same settings", 0.5, needs="rl_games"),
-    "rl_games-compile": Contender("rl_games, same settings, compiled", 0.5, needs="rl_games"),
-    "sb3": Contender("Stable-Baselines3, same settings", 0.3, needs="stable_baselines3"),
-    "sb3-envpool": Contender("Stable-Baselines3, same settings, on envpool", 0.5, needs="stable_baselines3"),
+    "rl_games": Contender("rl_games, same settings", 0.5, needs="rl_games", matches=GAUSSIAN_PPO),
+    "rl_games-compile": Contender("rl_games, same settings, compiled", 0.5, needs="rl_games", matches=GAUSSIAN_PPO),
+    "sb3": Contender("Stable-Baselines3, same settings", 0.3, needs="stable_baselines3", matches=FEED_FORWARD_PPO),
+    "sb3-envpool": Contender(
+        "Stable-Baselines3, same settings, on envpool", 0.5, needs="stable_baselines3", matches=FEED_FORWARD_PPO
+    ),
     "sb3-defaults": Contender("Stable-Baselines3, its defaults", 0.04, needs="stable_baselines3"),
 }
 USUAL = ["envpool", "rl_games", "sb3", "sb3-defaults"]
@@ -115,6 +123,12 @@ def speed_table(timings: dict[str, list[Timing]]) -> Table:
     return table
 
 
+def can_match(contender: Contender, args: dict[str, Any]) -> bool:
+    if contender.matches == FEED_FORWARD_PPO and "memory_size" in args:
+        return False
+    return not contender.matches or any(name in args for name in contender.matches)
+
+
 def main(argv: list[str]) -> int:
     parser = make_parser("speed", __doc__)
     add, others = parser.add_argument, [name for name in CONTENDERS if name not in ("script", "baseline")]
@@ -133,18 +147,22 @@ def main(argv: list[str]) -> int:
             raise ToolError(f"there is no script at {path}. Check --{name}.")
     names = list(dict.fromkeys([*scripts, *(USUAL if args.against is None else args.against)]))
     if missing := [name for name in names if not importlib.util.find_spec(CONTENDERS[name].needs)]:
-        advice = f"{', '.join(missing)}: not installed. They need: pip install stable-baselines3 rl-games"
+        advice = f"{', '.join(missing)}: not installed. They need: pip install stable-baselines3 rl-games ale-py opencv-python-headless"
         if args.against:
             raise ToolError(advice)
         print(f"Skipping {advice}")
         names = [name for name in names if name not in missing]
 
-    timings: dict[str, list[Timing]] = {name: [] for name in names}
     flags = [f"--env-id={args.env_id}", *flags, "--eval-episodes=0"]
     with tempfile.TemporaryDirectory() as scratch:
         sample = Path(scratch, "script")  # one batch checks the flags, and tells the peers what they amount to
         execute([str(args.script), *flags, "--total-timesteps=1", f"--run-dir={sample}"], sample)
         config = json.loads((sample / "config.json").read_text())
+        if unfit := [name for name in names if not can_match(CONTENDERS[name], config["args"])]:
+            if args.against:
+                raise ToolError(f"{unfit[0]} cannot do what {args.script.name} does. Remove it from --against.")
+            names = [name for name in names if name not in unfit]
+        timings: dict[str, list[Timing]] = {name: [] for name in names}
         batch = next(read_rows(sample / "metrics.jsonl"))["global_step"]
         print(
             f"{args.env_id} | {config['device']}, {config['threads']} of {count_cores()} cores | {platform.platform()}"

@@ -24,6 +24,11 @@ def toy_args(name="Steps-v0", env_kwargs=None, script=ppo, **overrides):
     return script.Args(**defaults | overrides)
 
 
+def pixel_args(script, name, env_kwargs=None, **overrides):
+    sequences = dict(sequence_length=8) if hasattr(script.Args, "sequence_length") else {}
+    return toy_args(name, env_kwargs, script, **dict(preset="cpu") | sequences | overrides)
+
+
 def toy_flags(name="Steps-v0", **overrides):
     values = SMALL | dict(env_id=f"toy_envs:{name}", total_timesteps=256, run_dir="run") | overrides
     return [f"{ppo.flag(k)}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in values.items() if v is not None]

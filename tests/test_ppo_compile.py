@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, result, toy_args, unfinished
+from helpers import checkpoint, pixel_args, result, toy_args, unfinished
 
 from algos import avg_ppo_continuous as apo
+from algos import ppo_atari, ppo_atari_lstm
 from algos import ppo_continuous as ppo
 from algos import ppo_discrete as discrete
 
@@ -23,6 +24,26 @@ def test_compiled_training_matches_eager(script, cuda):
     task = ("Masked-v0", dict(parts=2)) if script is discrete else ("Target-v0", {})
     eager, compiled = (script.train(toy_args(*task, script, cuda=cuda, compile=on)) for on in (False, True))
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "cuda", [pytest.param(False, marks=[compiler, pytest.mark.slow]), pytest.param(True, marks=gpu)]
+)
+@pytest.mark.parametrize("script", [ppo_atari, ppo_atari_lstm], ids=["stacked", "lstm"])
+def test_compiled_training_on_pixels_matches_eager(script, cuda):
+    """Time limits make the rollout keep a compiled function's outputs across calls."""
+    task = script, "Screen-v0", dict(ending="truncated")
+    settings = dict(cuda=cuda, mixed_precision=False, learning_rate=1e-5)
+    eager, compiled = (script.train(pixel_args(*task, compile=on, **settings)) for on in (False, True))
+    torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-2, rtol=1e-2)
+
+
+@gpu
+@pytest.mark.parametrize("script", [ppo_atari, ppo_atari_lstm], ids=["stacked", "lstm"])
+def test_the_whole_fast_path_learns_from_pixels(script):
+    """Pinned transfers, mixed precision and CUDA graphs together."""
+    args = pixel_args(script, "Dot-v0", dict(shape=[42, 42]), cuda=True, total_timesteps=2048, eval_episodes=20)
+    assert result(script.train(args))["eval_returns"] == [10] * 20
 
 
 @devices

@@ -9,7 +9,14 @@ from helpers import ROOT
 
 SCRIPTS = sorted(path for path in (ROOT / "algos").glob("*.py") if path.name != "__init__.py")
 MAY_DIFFER = {"Args", "Agent", "estimate", "train"}
-FOLLOW_THE_ACTIONS = {"Spaces", "read_spaces", "ppo_loss", "load_policy"}  # equal among scripts for the same spaces
+# What else may differ between two scripts, if a word is in the name of only one.
+FOLLOWS = {
+    "continuous": "Spaces read_spaces ppo_loss load_policy",
+    "atari": "Spaces read_spaces ppo_loss load_policy Rollout Batch collect update "
+    "backend make_vector_env Envs evaluate",
+    "lstm": "STACKED_FRAMES Rollout allocate Batch ppo_loss collect update load_policy",
+    "multigpu": "update",  # for the name of its optimiser
+}
 
 
 def definitions(source):
@@ -33,8 +40,9 @@ def drifted(first, second):
 
 @pytest.mark.parametrize("pair", [*itertools.combinations(SCRIPTS, 2)], ids=lambda pair: "-".join(p.stem for p in pair))
 def test_shared_definitions_are_identical(pair):
-    same_spaces = len({path.stem.rpartition("_")[2] for path in pair}) == 1
-    assert drifted(*(path.read_text() for path in pair)) <= (set() if same_spaces else FOLLOW_THE_ACTIONS)
+    first, second = (set(path.stem.split("_")) for path in pair)
+    allowed = {name for word in first ^ second for name in FOLLOWS.get(word, "").split()}
+    assert drifted(*(path.read_text() for path in pair)) <= allowed
 
 
 @pytest.mark.parametrize(

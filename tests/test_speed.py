@@ -7,6 +7,7 @@ import pytest
 from helpers import rows, toy_args, toy_flags
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from algos import ppo_atari, ppo_discrete
 from algos import ppo_continuous as ppo
 from benchmark import peers, speed
 from benchmark.cli import ToolError
@@ -50,13 +51,20 @@ def test_a_missing_script_is_reported(flag):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["rl_games", "sb3", "sb3-envpool"])
-def test_peers_do_the_same_work(name, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "script", "task"),
+    [
+        *((name, ppo, dict(env_id="HalfCheetah-v4")) for name in ["rl_games", "sb3", "sb3-envpool"]),
+        *((name, ppo_atari, dict(env_id="Pong-v5", preset="cpu")) for name in ["sb3", "sb3-envpool"]),
+        ("sb3", ppo_discrete, dict(env_id="CartPole-v1")),
+    ],
+)
+def test_peers_do_the_same_work(name, script, task, tmp_path):
     """As many gradient steps, on as many parameters."""
 
-    run = ppo.train(toy_args(env_id="HalfCheetah-v4", eval_episodes=0))
-    args = ppo.Args(**ppo.load_config(run)["args"])
-    size = sum(p.numel() for p in ppo.Agent(args, ppo.read_spaces(args)).parameters())
+    run = script.train(toy_args(script=script, eval_episodes=0, **task))
+    args = script.Args(**script.load_config(run)["args"])
+    size = sum(p.numel() for p in script.Agent(args, script.read_spaces(args)).parameters())
     sizes = []
     handle = register_optimizer_step_post_hook(
         lambda optimizer, *_: sizes.append(sum(p.numel() for p in optimizer.param_groups[0]["params"]))

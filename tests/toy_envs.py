@@ -253,7 +253,67 @@ class Vector(gym.vector.VectorEnv):
         return self.t, np.where(filler, 0.0, 1.0), done, np.zeros_like(done), info
 
 
-for kind in (Steps, Target, Offset, Coin, Numbered, Cue, Faulty, Cycle, Loops, Ledge, Idle, Choose, Masked):
+class Screen(Idle):
+    """`Steps` as an image, whose brightness is the step."""
+
+    observation_space = Box(0, 255, (42, 42), np.uint8)
+
+    def observe(self):
+        return np.full((42, 42), self.t, np.uint8)
+
+
+class Dot(Idle):
+    """One step, which pays 10 for telling in which half of an image a dot lies."""
+
+    def __init__(self, shape):
+        super().__init__(length=1)
+        self.observation_space = Box(0, 255, tuple(shape), np.uint8)
+
+    def observe(self):
+        if self.t == 0:
+            self.side = self.np_random.integers(2)
+        image = np.full(self.observation_space.shape, 90, np.uint8)
+        (image[1] if len(image) == 3 else image)[10:14, 5 + 30 * self.side : 9 + 30 * self.side] = 250
+        return image
+
+    def reward(self, action):
+        return 10.0 * (action == self.side)
+
+
+class Screens(Vector):
+    """`Vector` as images, with time limits in place of terminations."""
+
+    single_observation_space, single_action_space = Screen.observation_space, Screen.action_space
+
+    def draw(self, t):
+        return np.tile(t.astype(np.uint8)[..., None], (42, 42))
+
+    def reset(self, **options):
+        return self.draw(super().reset(**options)[0]), {}
+
+    def step(self, actions):
+        t, rewards, done, never, info = super().step(actions)
+        return self.draw(t), rewards, never, done, {key: self.draw(last) for key, last in info.items()}
+
+
+for kind in (
+    Screen,
+    Dot,
+    Steps,
+    Target,
+    Offset,
+    Coin,
+    Numbered,
+    Cue,
+    Faulty,
+    Cycle,
+    Loops,
+    Ledge,
+    Idle,
+    Choose,
+    Masked,
+):
     gym.register(f"{kind.__name__}-v0", entry_point=kind, disable_env_checker=True)
 gym.register("ns/Toy-v0", entry_point=Steps, disable_env_checker=True)
 gym.register("Vector-v0", vector_entry_point=Vector)
+gym.register("Screens-v0", vector_entry_point=Screens)

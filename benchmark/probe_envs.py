@@ -1,0 +1,255 @@
+"""Tiny environments whose right behaviour is known. Importing this module registers them.
+
+Each comes with vector or image observations, and continuous or discrete actions:
+
+    python my_fork.py --env-id benchmark.probe_envs:TimeLimit-v0 --env-kwargs '{"discrete": true}'
+"""
+
+import os
+import signal
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+SIDE = 42  # of an image
+
+
+class End(NamedTuple):
+    state: str
+    reward: float
+    truncated: bool = False
+
+
+# Yields each state with the reward for reaching it, and is sent the agent's choice there.
+Episode = Generator[tuple[str, float], bool, End]
+
+
+class ProbeEnv(gym.Env[Any, Any]):
+    """Named states, and a choice of yes or no in each: action 1 of two, or a positive continuous one, is yes."""
+
+    states: tuple[str, ...] = ("left", "right")
+
+    def __init__(self, images: bool = False, discrete: bool = False) -> None:
+        self.images, self.discrete = images, discrete
+        vector = Box(-np.inf, np.inf, (len(self.states),))
+        self.observation_space = Box(0, 255, (SIDE, SIDE, 1), np.uint8) if images else vector
+        self.action_space = Discrete(2) if discrete else Box(-1, 1, (1,))
+
+    def episode(self) -> Episode:
+        raise NotImplementedError
+
+    def pick(self, *states: str) -> str:
+        return states[self.np_random.integers(len(states))]
+
+    def observe(self) -> np.ndarray:
+        """One-hot, or a bright band at a height that tells the state."""
+        index, count = self.states.index(self.state), len(self.states)
+        if not self.images:
+            return np.eye(count, dtype=np.float32)[index]
+        image = np.zeros((SIDE, SIDE, 1), np.uint8)
+        image[index * SIDE // count : (index + 1) * SIDE // count] = 255
+        return image
+
+    def says_yes(self, action: Any) -> bool:
+        return bool(np.ravel(action)[0] > 0)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.steps = self.episode()
+        self.state, _ = next(self.steps)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        try:
+            self.state, reward = self.steps.send(self.says_yes(action))
+        except StopIteration as stop:
+            self.state, reward, truncated = stop.value
+            return self.observe(), float(reward), not truncated, truncated, {}
+        return self.observe(), float(reward), False, False, {}
+
+
+class Cues(ProbeEnv):
+    """Eight steps pay 1 each, for no on the left and yes on the right. The last step pays nothing."""
+
+    def episode(self) -> Episode:
+        reward = 0.0
+        for _ in range(8):
+            state = self.pick("left", "right")
+            reward = (yield state, reward) == (state == "right")
+        yield "left", reward
+        return End("left", 0)
+
+
+class Faint(Cues):
+    """`Cues` as 1000 +- 1, or as a faint band on grey. A policy that loses its statistics is blind here."""
+
+    def observe(self) -> np.ndarray:
+        return super().observe() // 60 + 200 if self.images else super().observe() + 1000
+
+
+class Interrupted(Cues):
+    """`Cues`, which sends SIGTERM to its process in episode `after`, if it can delete the file `fuse`."""
+
+    def __init__(self, fuse: str, after: int, **spaces: bool) -> None:
+        super().__init__(**spaces)
+        self.fuse, self.left = Path(fuse), after
+
+    def episode(self) -> Episode:
+        self.left -= 1
+        if self.left == 0 and self.fuse.exists():
+            self.fuse.unlink()
+            os.kill(os.getpid(), signal.SIGTERM)
+        return super().episode()
+
+
+class Seeded(Cues):
+    """`Cues`, which appends its first random number to the file `record`."""
+
+    def __init__(self, record: str, **spaces: bool) -> None:
+        super().__init__(**spaces)
+        self.record: str | None = record
+
+    def episode(self) -> Episode:
+        if self.record:
+            with open(self.record, "a") as file:
+                file.write(f"{self.np_random.integers(2**62)}\n")
+            self.record = None
+        return super().episode()
+
+
+class Wage(ProbeEnv):
+    """Whatever the agent does, seven steps pay 3 each."""
+
+    def episode(self) -> Episode:
+        for step in range(7):
+            yield "left", 3 * (step > 0)
+        return End("right", 3, truncated=self.pick("terminated", "truncated") == "truncated")
+
+
+class LastReward(ProbeEnv):
+    """The first choice should be no on the left and yes on the right. Only the terminal step pays for it."""
+
+    states = ("left", "right", "correct", "wrong")
+
+    def episode(self) -> Episode:
+        state = self.pick("left", "right")
+        correct = (yield state, 0) == (state == "right")
+        yield (state := "correct" if correct else "wrong"), 0
+        return End(state, correct)
+
+
+class Discount(ProbeEnv):
+    """No pays 1 at once. Yes pays 4, one step later (near) or four (far). At gamma 0.5 those are worth 2 and 0.25."""
+
+    states = ("near", "far", *(f"{kind} {steps}" for kind in ("waiting", "idle") for steps in range(1, 5)))
+
+    def episode(self) -> Episode:
+        state = self.pick("near", "far")
+        waits = yield state, 0
+        reward = float(not waits)
+        for steps in range(1 if state == "near" else 4, 0, -1):
+            yield f"{'waiting' if waits else 'idle'} {steps}", reward
+            reward = 0
+        return End("idle 1", 4 * waits)
+
+
+class TimeLimit(ProbeEnv):
+    """Rich pays 1 for ever and poor -1, but every episode is cut after one step.
+
+    At the fork, yes leads to rich. No pays 1 and leads to poor, which only looks better if nothing follows the cut.
+    """
+
+    states = ("fork", "rich", "poor")
+    fork_is_cut = True
+
+    def episode(self) -> Episode:
+        state = self.pick("fork", "fork", "rich", "poor")
+        yes = yield state, 0
+        if state == "fork":
+            return End("rich" if yes else "poor", not yes, truncated=self.fork_is_cut)
+        return End(state, 1 if state == "rich" else -1, truncated=True)
+
+
+class Termination(TimeLimit):
+    """The same, but the task really ends after the fork. So no, which pays 1, is right."""
+
+    fork_is_cut = False
+
+
+class Grudge(ProbeEnv):
+    """Yes on an episode's last step pays 1, and costs the next episode 5, which is not this episode's concern."""
+
+    states = ("start", "terminated", "truncated")
+    owed = 0
+
+    def episode(self) -> Episode:
+        yield "start", 0
+        state = self.pick("terminated", "truncated")
+        yes = yield state, -self.owed
+        self.owed = 5 * yes
+        return End("start", yes, truncated=state == "truncated")
+
+
+class Recall(ProbeEnv):
+    """A cue, `gap` blank steps, and a question that pays 1 for no after left and yes after right.
+
+    From the cue on, the observations are the same whatever it was and whatever the agent does. So a policy without
+    memory answers independently of the cue, and scores exactly 0.5 on average.
+    """
+
+    states = ("left", "right", "blank", "question")
+
+    def __init__(self, gap: int = 1, **spaces: bool) -> None:
+        super().__init__(**spaces)
+        self.gap = gap
+
+    def episode(self) -> Episode:
+        yield (cue := self.pick("left", "right")), 0
+        for _ in range(self.gap):
+            yield "blank", 0
+        return End("blank", (yield "question", 0) == (cue == "right"))
+
+
+class OutOfBoundsError(ValueError):
+    """The agent sent an action that its space does not contain."""
+
+
+class Bounds(ProbeEnv):
+    """The best action is (11.5, 0) in a box from (10, -1) to (12, 3), or 7 of the choices 5 to 8."""
+
+    def __init__(self, **spaces: bool) -> None:
+        super().__init__(**spaces)
+        box = Box(np.array([10, -1], np.float32), np.array([12, 3], np.float32))
+        self.action_space, self.best = (Discrete(4, start=5), np.array(7)) if self.discrete else (box, [11.5, 0])
+
+    def says_yes(self, action: Any) -> bool:
+        if not self.action_space.contains(np.asarray(action, self.action_space.dtype)):
+            raise OutOfBoundsError(f"{action} is outside {self.action_space}")
+        self.error = float(np.square(np.subtract(action, self.best)).sum())
+        return True
+
+    def episode(self) -> Episode:
+        yield "left", 0
+        yield "right", -self.error
+        return End("left", 0)
+
+
+for kind in (
+    Cues,
+    Faint,
+    Interrupted,
+    Seeded,
+    Wage,
+    LastReward,
+    Discount,
+    TimeLimit,
+    Termination,
+    Grudge,
+    Recall,
+    Bounds,
+):
+    gym.register(f"{kind.__name__}-v0", entry_point=f"{__name__}:{kind.__name__}", disable_env_checker=True)
