@@ -12,7 +12,7 @@ Departures from the paper:
   - Each pixel is standardised by its recent mean and deviation (see `PixelNormaliser`).
   - Value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
-  - The last hidden layer has layer normalisation, and the defaults take larger steps with a lower lambda.
+  - The last hidden layer has layer normalisation, and the defaults take larger steps under a wider clip.
 """
 
 # /// script
@@ -45,7 +45,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple, Self, get_type_hints
+from typing import IO, Any, Literal, NamedTuple, Self, cast, get_type_hints
 
 import filelock
 import gymnasium as gym
@@ -60,11 +60,12 @@ class Preset(NamedTuple):
     frame_size: int
     convolutions: list[tuple[int, int, int]]  # channels, kernel size, stride
     hidden_size: int
+    learning_rate: float
 
 
 PRESETS = {
-    "nature": Preset(84, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512),  # Mnih et al. 2015
-    "cpu": Preset(42, [(16, 4, 2), (32, 4, 2), (32, 3, 1)], 256),
+    "nature": Preset(84, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512, 6e-4),  # Mnih et al. 2015
+    "cpu": Preset(42, [(16, 4, 2), (32, 4, 2), (32, 3, 1)], 256, 1.2e-3),
 }
 STACKED_FRAMES = 4  # of an Atari game, in one observation
 
@@ -83,17 +84,17 @@ class Args:
     num_steps: int = 128  # steps per environment in a batch
     num_minibatches: int = 8  # gradient steps per epoch
     update_epochs: int = 3  # passes over each batch
-    learning_rate: float = 1e-3  # Adam's step size
+    learning_rate: float | None = None  # Adam's step size; if unset, the preset's
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
+    gae_lambda: float = 0.92  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
     norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
     pixel_horizon: int = 100_000  # steps over which the pixels' statistics forget
-    clip_coef: float = 0.2  # how far from 1 the probability ratio is rewarded for moving
+    clip_coef: float = 0.3  # how far from 1 the probability ratio is rewarded for moving
     clip_vloss: bool = False  # clip the value's change likewise, in standard deviations of the returns
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss
+    ent_coef: float = 0.005  # weight of the entropy bonus
+    vf_coef: float = 1.0  # weight of the value loss
     max_grad_norm: float = 1.0  # longer gradients are scaled down to this
     target_kl: float | None = None  # skip a batch's remaining epochs once the policy has moved this far
     mixed_precision: bool | None = None  # run the convolutions in bfloat16; if unset, where the hardware has it
@@ -117,6 +118,8 @@ class Args:
     def __post_init__(self) -> None:
         check_args(self)
         require(self, " or ".join(PRESETS), lambda x: x in PRESETS, "preset")
+        if self.learning_rate is None:
+            self.learning_rate = PRESETS[self.preset].learning_rate
         require(self, "at least 1", lambda x: x >= 1, "num_steps num_minibatches update_epochs pixel_horizon")
         require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
         require(self, "above 0", lambda x: x > 0, "clip_coef max_grad_norm target_kl")
@@ -398,7 +401,8 @@ def train(args: Args) -> Path:
     spaces = read_spaces(args)
     device = set_up_torch(args)
     agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
-    optimizer = FlatAdam(agent, args.learning_rate, args.max_grad_norm)
+    first_rate = cast(float, args.learning_rate)
+    optimizer = FlatAdam(agent, first_rate, args.max_grad_norm)
     use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
     rollout = allocate(args, spaces, device)
     act = maybe_compile(agent.act, args)
@@ -413,7 +417,7 @@ def train(args: Args) -> Path:
         with Envs(args, spaces, derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)) as envs:
             while run.global_step < run.total_steps:
                 progress = run.global_step / run.total_steps
-                learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
+                learning_rate = first_rate * (1 - progress if args.anneal_lr else 1)
                 optimizer.param_groups[0]["lr"] = learning_rate
 
                 collect(act, envs, run, rollout)
@@ -572,7 +576,7 @@ class Spaces:
         obs, axis = np.asarray(obs), self.height_axis + 1
         if obs.dtype != np.uint8 or list(obs.shape[1:]) != self.obs_shape:
             raise UsageError(f"expected a batch of uint8 {tuple(self.obs_shape)}, not {obs.dtype} {obs.shape}.")
-        frames = torch.from_numpy(np.require(obs, requirements="CW")).movedim((axis, axis + 1), (1, 2))
+        frames = torch.from_numpy(np.require(obs, requirements=["C", "W"])).movedim((axis, axis + 1), (1, 2))
         frames = frames.reshape(*frames.shape[:3], -1)
         if frames.shape[1:3] != (size := self.frame_shape[:2]):
             frames = nn.functional.interpolate(frames.movedim(3, 1), size, mode="bilinear", antialias=True)

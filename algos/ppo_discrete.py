@@ -332,7 +332,8 @@ def estimate(agent: Agent, rollout: Rollout, log_probs: Tensor, progress: float,
     if epoch == 0:
         agent.value_norm.update(returns)
     if args.norm_adv:
-        advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        # Once a task is solved its advantages are all noise, which must not be blown up to full size.
+        advantages = (advantages - advantages.mean()) / advantages.std(correction=0).clamp(0.05 * agent.value_norm.std)
     values, returns = agent.value_norm(values), agent.value_norm(returns)
     return Batch(agent.normalise(obs), actions, log_probs, advantages, values, returns)
 

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,7 @@ class Cell:
     env_id: str
     seed: int
     budget: int | None  # unknown if the script fails before it writes its config
+    args: dict[str, Any] = field(default_factory=dict)  # what the flags amount to, or nothing in that case
 
     @property
     def dir(self) -> Path:
@@ -179,5 +180,5 @@ def make_plan(
             command, args = accepted[env_id]
             identity = digest(hyperparameters(args) or command.flags, source_digest(command.source))
             name = f"{folder_name(args.get('exp_name') or command.script.stem)}-{identity}"
-            cells.append(Cell(command, out_dir / name, env_id, seed, args.get("total_timesteps")))
+            cells.append(Cell(command, out_dir / name, env_id, seed, args.get("total_timesteps"), args))
     return cells

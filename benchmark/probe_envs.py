@@ -158,7 +158,7 @@ class Discount(ProbeEnv):
 
 
 class TimeLimit(ProbeEnv):
-    """Rich pays 1 for ever and poor -1, but every episode is cut after one step.
+    """Rich pays 2 and poor -2, on the way back to the fork. Every episode is cut after one step.
 
     At the fork, yes leads to rich. No pays 1 and leads to poor, which only looks better if nothing follows the cut.
     """
@@ -171,7 +171,7 @@ class TimeLimit(ProbeEnv):
         yes = yield state, 0
         if state == "fork":
             return End("rich" if yes else "poor", not yes, truncated=self.fork_is_cut)
-        return End(state, 1 if state == "rich" else -1, truncated=True)
+        return End("fork", 2 if state == "rich" else -2, truncated=True)
 
 
 class Termination(TimeLimit):
@@ -181,7 +181,7 @@ class Termination(TimeLimit):
 
 
 class Grudge(ProbeEnv):
-    """Yes on an episode's last step pays 1, and costs the next episode 5, which is not this episode's concern."""
+    """Yes on an episode's last step pays 1, and costs the next episode 3, which is not this episode's concern."""
 
     states = ("start", "terminated", "truncated")
     owed = 0
@@ -190,7 +190,7 @@ class Grudge(ProbeEnv):
         yield "start", 0
         state = self.pick("terminated", "truncated")
         yes = yield state, -self.owed
-        self.owed = 5 * yes
+        self.owed = 3 * yes
         return End("start", yes, truncated=state == "truncated")
 
 
@@ -224,7 +224,8 @@ class Bounds(ProbeEnv):
     def __init__(self, **spaces: bool) -> None:
         super().__init__(**spaces)
         box = Box(np.array([10, -1], np.float32), np.array([12, 3], np.float32))
-        self.action_space, self.best = (Discrete(4, start=5), np.array(7)) if self.discrete else (box, [11.5, 0])
+        self.action_space = Discrete(4, start=5) if self.discrete else box
+        self.best = [7] if self.discrete else [11.5, 0]
 
     def says_yes(self, action: Any) -> bool:
         if not self.action_space.contains(np.asarray(action, self.action_space.dtype)):

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 GRACE_SECONDS = 8  # to save after SIGTERM, which leaves time to kill and exit within 10
@@ -48,9 +48,9 @@ class Child:
             return last_error(log.read().decode(errors="replace")) or f"exit status {status}"
 
 
-def python_path(folder: Path) -> dict[str, str]:
-    """The variable that lets a child import from a folder."""
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+def python_path(*folders: Path) -> dict[str, str]:
+    """The variable that lets a child import from some folders."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))}
 
 
 def last_error(output: str) -> str:
@@ -75,13 +75,25 @@ def stop_all(children: Iterable[Child]) -> None:
 
 
 @contextlib.contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C, SIGTERM and a hang-up in a list, for a loop to act on. nohup stays in force."""
-    received: list[int] = []
+def handling_signals(handler: Callable[[int], object]) -> Iterator[None]:
+    """Ctrl-C, SIGTERM and a hang-up. nohup stays in force."""
     numbers = [signal.SIGINT, signal.SIGTERM]
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         numbers.append(signal.SIGHUP)
     with contextlib.ExitStack() as restore:
         for number in numbers:
-            restore.callback(signal.signal, number, signal.signal(number, lambda n, _: received.append(n)))
+            restore.callback(signal.signal, number, signal.signal(number, lambda n, _: handler(n)))
+        yield
+
+
+@contextlib.contextmanager
+def caught_signals() -> Iterator[list[int]]:
+    """Collect signals in a list, for a loop to act on."""
+    received: list[int] = []
+    with handling_signals(received.append):
         yield received
+
+
+def exiting_on_signals() -> contextlib.AbstractContextManager[None]:
+    """Turn a signal into SystemExit, so that `finally` blocks stop the children."""
+    return handling_signals(lambda number: sys.exit(128 + number))

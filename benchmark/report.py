@@ -4,6 +4,7 @@ python -m benchmark.report runs/benchmark
 python -m benchmark.report runs/ours runs/theirs --metric charts/average_reward --out-dir paper
 """
 
+import argparse
 import math
 import re
 from pathlib import Path
@@ -27,20 +28,24 @@ def parse_references(triples: list[list[str]]) -> dict[str, tuple[float, float]]
     return references
 
 
+def add_reference_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--reference",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("ID", "LOW", "HIGH"),
+        help="the scores that count as 0 and 1 when an environment's are normalised; repeat it for several",
+    )
+
+
 def main(argv: list[str]) -> int:
     parser = make_parser("report", __doc__)
     add = parser.add_argument
     add("dirs", nargs="+", type=Path, metavar="DIR", help="run directories, or folders that hold them at any depth")
     add("--out-dir", type=Path, help="where the files go (default: the first DIR)")
     add("--metric", default=RETURN, help=f"what to score and plot (default: {RETURN})")
-    add(
-        "--reference",
-        nargs=3,
-        action="append",
-        default=[],
-        metavar=("ID", "LOW", "HIGH"),
-        help="the scores that count as 0 and 1 for an environment in the IQM; repeat it for several",
-    )
+    add_reference_flag(parser)
     args = parser.parse_args(argv)
     references = parse_references(args.reference)
     try:

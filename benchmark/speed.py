@@ -147,7 +147,7 @@ def main(argv: list[str]) -> int:
             raise ToolError(f"there is no script at {path}. Check --{name}.")
     names = list(dict.fromkeys([*scripts, *(USUAL if args.against is None else args.against)]))
     if missing := [name for name in names if not importlib.util.find_spec(CONTENDERS[name].needs)]:
-        advice = f"{', '.join(missing)}: not installed. They need: pip install stable-baselines3 rl-games ale-py opencv-python-headless"
+        advice = f"{', '.join(missing)}: not installed. They need the peers extra: pip install -e '.[peers]'"
         if args.against:
             raise ToolError(advice)
         print(f"Skipping {advice}")

@@ -198,6 +198,7 @@ def test_command_line_takes_a_negative_cost_and_the_tools_read_the_run():
     assert "return 5.00 over 1" in python("-m", "benchmark.evaluate", "run", "--episodes=1")[1]
 
 
+@pytest.mark.learning
 @pytest.mark.slow
 def test_defaults_learn_to_swim():
     run = apo.train(apo.Args(env_id="Swimmer-v4", total_timesteps=500_000, cuda=False))

@@ -74,6 +74,14 @@ def test_loss_by_hand():
     assert loss.item() == pytest.approx(-(1.2 - 2) / 2 + 0.5 * 2 - 0.1 * math.log(2))
 
 
+@pytest.mark.parametrize(("size", "expected"), [(1, 1), (0.001, 0.02)])
+def test_advantages_that_are_tiny_beside_the_returns_stay_small(size, expected):
+    agent, obs, ended = agent_with([0, 0], 2), torch.zeros(1, 2, 2), torch.ones(1, 2, dtype=torch.bool)
+    rollout = ppo.Rollout(obs, torch.zeros(1, 2, 1), obs, torch.tensor([[size, -size]]), ended, ended, ended)
+    batch = ppo.estimate(agent, rollout, torch.zeros(1, 2), 0, epoch=1, args=ppo.Args())  # the returns' deviation is 1
+    assert batch.advantages.tolist() == pytest.approx([expected, -expected])
+
+
 def test_logits_can_be_negative():
     agent = ppo.Agent(ppo.Args(), ppo.Spaces(None, 3, 4, 0, "int64", None))
     assert agent.actor(torch.linspace(-1, 1, 30).view(10, 3)).min() < 0
@@ -169,6 +177,7 @@ def test_a_renamed_copy_trains_and_films():
     assert ppo.evaluate("run", episodes=2) == result("run")["eval_returns"]
 
 
+@pytest.mark.learning
 @pytest.mark.slow
 @pytest.mark.parametrize(("env_id", "steps", "floor"), [("CartPole-v1", 80_000, 475), ("Acrobot-v1", 200_000, -110)])
 def test_defaults_learn_a_real_task(env_id, steps, floor):

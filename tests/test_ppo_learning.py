@@ -206,6 +206,7 @@ def test_target_kl_ends_the_epochs():
     assert (gradient_steps(), gradient_steps(target_kl=1e-12)) == (4 * 5 * 2, 4 * 1 * 2)
 
 
+@pytest.mark.learning
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "steps", "floor"), [("Pendulum-v1", 300_000, -300), ("HalfCheetah-v4", 300_000, 1500)]

@@ -1,0 +1,101 @@
+"""Did an edit break a script? Train it on tiny environments whose right behaviour is known, and see.
+
+  python -m benchmark.check my_fork.py
+  python -m benchmark.check my_fork.py --only time-limits --out-dir probes -- --my-flag 3
+
+Arguments after -- go to the script. The exit status is 1 if a probe fails.
+"""
+
+import sys
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmark.cli import ToolError, at_least, make_parser, run_tool
+from benchmark.machine import count_cores
+from benchmark.plan import Command
+from benchmark.probes import PROBES, FaultError, UnjudgedError
+from benchmark.processes import exiting_on_signals, stop_all
+from benchmark.subject import RunFailedError, Subject
+
+OWN_FLAGS = ("--env-id", "--env-kwargs", "--seed", "--run-dir", "--total-timesteps")
+
+
+class Verdict(NamedTuple):
+    outcome: str  # pass, FAIL or skip
+    detail: str
+    blocks: str | None = None  # the failed probe that keeps those that need this one from being judged
+
+
+def judge(name: str, subject: Subject, earlier: dict[str, Future[Verdict]]) -> Verdict:
+    for need in PROBES[name].needs:
+        if need in earlier and (cause := earlier[need].result().blocks):
+            return Verdict("skip", f"it needs {cause} to pass", cause)
+    try:
+        return Verdict("pass", PROBES[name].run(subject))
+    except UnjudgedError as reason:
+        return Verdict("skip", str(reason))
+    except FaultError as diagnosis:
+        return Verdict("FAIL", str(diagnosis), name)
+    except RunFailedError as error:
+        return Verdict("FAIL", f"the run failed: {error}", name)
+    except Exception as error:  # raised by the script's own load_policy, or by a file that it should have written
+        return Verdict("FAIL", f"its policy or run directory cannot be used: {type(error).__name__}: {error}", name)
+
+
+def examine(subject: Subject, only: list[str] | None, workers: int) -> dict[str, Verdict]:
+    """Run the probes that fit, and print each verdict in order."""
+    names = [name for name, probe in PROBES.items() if (name in only if only else probe.fits(subject))]
+    futures: dict[str, Future[Verdict]] = {}
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            pool.submit(subject.find_spaces).result()
+            kinds = "image" if subject.spaces["images"] else "vector"
+            kinds += f" observations, {'discrete' if subject.spaces['discrete'] else 'continuous'} actions"
+            print(f"{subject.path.name}: {kinds}, {'discounted' if subject.discounts else 'average'} reward\n")
+            for name in names:
+                futures[name] = pool.submit(judge, name, subject, dict(futures))
+            for name, future in futures.items():
+                print(f"{future.result().outcome:4}  {name:15}  {future.result().detail}", flush=True)
+        finally:
+            subject.stopping = True
+            pool.shutdown(wait=False, cancel_futures=True)
+            stop_all(child for child in subject.children if child.process.returncode is None)
+    return {name: future.result() for name, future in futures.items()}
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser("check", __doc__)
+    add = parser.add_argument
+    add("script", type=Path, metavar="SCRIPT")
+    add("--only", nargs="+", choices=list(PROBES), metavar="PROBE", help=f"some of: {', '.join(PROBES)}")
+    add("--seed", type=at_least(0), default=1, help="default: 1")
+    add("--patience", type=at_least(1), default=1, help="multiplies the training, for a slow learner (default: 1)")
+    add("--workers", type=at_least(1), default=count_cores(), help="runs at a time (default: one per core)")
+    add("--out-dir", type=Path, help="a new folder in which to keep the probes' run directories")
+    split = argv.index("--") if "--" in argv else len(argv)
+    args = parser.parse_args(argv[:split])
+    if not args.script.is_file():
+        raise ToolError(f"there is no script at {args.script}. Check the path.")
+    command = Command([sys.executable], args.script.absolute(), args.script.read_bytes(), argv[split + 1 :])
+    if taken := [flag for flag in OWN_FLAGS if command.mentions(flag)]:
+        raise ToolError(f"each probe sets {taken[0]} itself. Remove it, and see --help for --seed and --patience.")
+    if args.out_dir and args.out_dir.exists() and any(args.out_dir.iterdir()):
+        raise ToolError(f"{args.out_dir} is not empty, and old runs would pass for new ones. Pass another --out-dir.")
+
+    sys.path.insert(0, str(command.script.parent))  # for the modules that lie beside a fork
+    with tempfile.TemporaryDirectory() as scratch, exiting_on_signals():
+        subject = Subject(command, (args.out_dir or Path(scratch)).absolute(), args.seed, args.patience)
+        try:
+            verdicts = examine(subject, args.only, args.workers)
+        except RunFailedError as error:
+            print(f"FAIL  it cannot train one batch: {error}")
+            return 1
+    outcomes = [verdict.outcome for verdict in verdicts.values()]
+    print(f"\n{outcomes.count('pass')} passed, {outcomes.count('FAIL')} failed, {outcomes.count('skip')} not judged")
+    return int("FAIL" in outcomes)
+
+
+if __name__ == "__main__":
+    run_tool(main)

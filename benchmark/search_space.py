@@ -1,0 +1,80 @@
+"""The search space as it is typed: FLAG=LOW:HIGH, FLAG=LOW:HIGH:log or FLAG=A,B,C."""
+
+import json
+import math
+import re
+from typing import Any, NamedTuple
+
+from benchmark.cli import ToolError
+
+FORMS = "Write FLAG=LOW:HIGH, FLAG=LOW:HIGH:log or FLAG=A,B,C."
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    log: bool
+
+
+Space = dict[str, Range | list[str]]  # by the flag's name in Args. Choices stay text, for the script to parse.
+
+
+def parse_range(entry: str, text: str) -> Range:
+    try:
+        low, high, *scale = (part.strip() for part in text.split(":"))
+        span = Range(float(low), float(high), scale == ["log"])
+        if scale not in ([], ["log"]) or not math.isfinite(span.high - span.low):
+            raise ValueError
+    except ValueError:
+        raise ToolError(f"--search {entry} is not a range of two numbers. {FORMS}") from None
+    if span.low >= span.high:
+        raise ToolError(f"--search {entry} is empty. Put the lower end first, or give a fixed value after --.")
+    if span.log and span.low <= 0:
+        raise ToolError(f"--search {entry} is logarithmic, so it must start above 0.")
+    return span
+
+
+def parse_choices(entry: str, text: str) -> list[str]:
+    """A JSON list allows values with commas or colons in them."""
+    if text.startswith("["):
+        try:
+            choices = [value if isinstance(value, str) else json.dumps(value) for value in json.loads(text)]
+        except ValueError as error:
+            raise ToolError(f"--search {entry} is not a JSON list ({error}). Check its quotes.") from None
+    else:
+        choices = [value.strip() for value in text.split(",")]
+    if len(choices := list(dict.fromkeys(choices))) < 2 or "" in choices:
+        raise ToolError(f"--search {entry} needs two or more values, none of them empty. {FORMS}")
+    return choices
+
+
+def parse_space(entries: list[str]) -> Space:
+    space: Space = {}
+    for entry in entries:
+        if not (match := re.fullmatch(r"-{0,2}(\w[\w.-]*)\s*=(.*)", entry.strip(), re.DOTALL)):
+            raise ToolError(f"--search {entry} names no flag. {FORMS}")
+        name, text = match[1].replace("-", "_"), match[2].strip()
+        if name in space:
+            raise ToolError(f"--search names {match[1]} twice. Remove one.")
+        is_range = ":" in text and not text.startswith("[")
+        space[name] = parse_range(entry, text) if is_range else parse_choices(entry, text)
+    return space
+
+
+def suggest(trial: Any, space: Space, whole: set[str]) -> dict[str, str]:
+    """An Optuna trial's values, as text. Three digits are as many as a noisy score can tell apart."""
+    values = {}
+    for name, span in space.items():
+        if not isinstance(span, Range):
+            values[name] = trial.suggest_categorical(name, span)
+        elif name in whole:
+            values[name] = str(trial.suggest_int(name, int(span.low), int(span.high), log=span.log))
+        else:
+            value = trial.suggest_float(name, span.low, span.high, log=span.log)
+            step = min(value if span.log else math.inf, span.high - span.low)
+            values[name] = repr(min(max(round(value, 2 - math.floor(math.log10(step))), span.low), span.high))
+    return values
+
+
+def as_flags(values: dict[str, str]) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]

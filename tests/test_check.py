@@ -1,0 +1,165 @@
+"""benchmark.check passes the scripts, and names the bugs that are planted in copies of them."""
+
+import re
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import ROOT, SCRIPT, start, wait_for
+
+from benchmark import check
+from benchmark.cli import ToolError
+from benchmark.probes import PROBES
+
+SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*_*.py") if path.stem != "__init__")
+
+# By name: the script, the right code, the wrong code, the probe that must fail, and words of its diagnosis.
+BUGS = {
+    "sign": ("ppo_discrete", "policy_loss = -torch.min(", "policy_loss = torch.min(", "learning", "sign flipped"),
+    "limit-ends": ("ppo_continuous", "next_values * ~terminated", "next_values * ~done", "time-limits", "bootstrapped"),
+    "reset-obs": (
+        "ppo_continuous",
+        "return next_obs, *outcome",
+        "return self.obs, *outcome",
+        "time-limits",
+        "last obs",
+    ),
+    "no-end": ("ppo_discrete", "next_values * ~terminated", "next_values", "termination", "zeroed at a termination"),
+    "no-gamma": ("ppo_continuous", "rewards + gamma * next_values", "rewards + next_values", "discounting", "gamma"),
+    "last-reward": (
+        "ppo_continuous",
+        "rewards + gamma * next_values * ~terminated",
+        "(rewards + gamma * next_values) * ~terminated",
+        "terminal-reward",
+        "reward on the terminal step",
+    ),
+    "leak": ("ppo_continuous", "gamma * lam * ~done", "gamma * lam * ~terminated", "resets", "cut at a time limit"),
+    "no-offset": ("ppo_discrete", "(actions + self.action_start)", "actions", "action-bounds", "outside Discrete"),
+    "no-normaliser": (
+        "ppo_continuous",
+        'agent.load_state_dict(checkpoint["agent"])',
+        'agent.load_state_dict({k: v for k, v in checkpoint["agent"].items() if "norm" not in k}, strict=False)',
+        "saved-policy",
+        "normaliser",
+    ),
+    "clipped-log": ("ppo_continuous", "+= rewards * real", "+= np.sign(rewards) * real", "logs", "as 7.0, not 21"),
+    "lost-episodes": (
+        "ppo_continuous",
+        "int(self.lengths[i])) for i in ids]",
+        "int(self.lengths[i])) for i in ids[:1]]",
+        "logs",
+        "end together lost",
+    ),
+    "seed-plus-i": (
+        "ppo_continuous",
+        'derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)',
+        "[args.seed + i for i in range(args.num_envs)]",
+        "seeding",
+        "adjacent seeds share 7",
+    ),
+    "unseeded": ("ppo_continuous", "np.random.seed, torch.manual_seed)", "np.random.seed)", "seeding", "reach torch"),
+    "no-optimiser": ("ppo_continuous", ', "optimizer": optimizer}', "}", "resuming", "holds no optimiser"),
+    "schedule": (
+        "ppo_continuous",
+        "progress = run.global_step / run.total_steps",
+        'progress = (run.global_step - vars(run).setdefault("began", run.global_step)) / run.total_steps',
+        "resuming",
+        "learning rate went",
+    ),
+    "stale-memory": (
+        "ppo_atari_lstm",
+        "noise, memory, starts)\n        return",
+        "noise, memory, starts & False)\n        return",
+        "memory",
+        "clear its state",
+    ),
+}
+
+
+def verdicts(capsys, *words):
+    status = check.main([*map(str, words)])
+    output = capsys.readouterr().out
+    found = re.findall(r"^(pass|FAIL|skip)  (\S+) +(.*)", output, re.MULTILINE)
+    assert status == ("FAIL" in output), output
+    return {name: (outcome, detail) for outcome, name, detail in found}
+
+
+def plant(bug):
+    script, right, wrong, *expected = BUGS[bug]
+    source = (ROOT / "algos" / f"{script}.py").read_text()
+    assert source.count(right) == 1
+    Path("my fork.py").write_text(source.replace(right, wrong))
+    return "my fork.py", *expected
+
+
+def speed(quick=False, slow=False):
+    return [] if quick else pytest.mark.slow if slow else pytest.mark.long
+
+
+@pytest.mark.parametrize(
+    ("script", "seed"),
+    [
+        pytest.param(script, seed, marks=speed(slow=seed == 1 and "multigpu" not in script))
+        for seed in (1, 2, 3)
+        for script in SCRIPTS
+    ],
+)
+def test_every_script_passes(script, seed, capsys):
+    found = verdicts(capsys, ROOT / "algos" / f"{script}.py", "--seed", seed)
+    assert {name for name, (outcome, _) in found.items() if outcome == "pass"} == {*PROBES} - (
+        set() if "lstm" in script else {"memory"}
+    ), found
+
+
+@pytest.mark.parametrize(
+    "bug", [pytest.param(bug, marks=speed(bug in ("limit-ends", "clipped-log"), True)) for bug in BUGS]
+)
+def test_a_bug_fails_its_probe(bug, capsys):
+    path, probe, words = plant(bug)
+    outcome, detail = verdicts(capsys, path, "--only", probe)[probe]
+    assert outcome == "FAIL" and words in detail, detail
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("bug", BUGS)
+def test_a_whole_check_blames_the_bug_and_nothing_else(bug, capsys):
+    path, probe, words = plant(bug)
+    failed = {name: detail for name, (outcome, detail) in verdicts(capsys, path).items() if outcome == "FAIL"}
+    assert [*failed] == [probe] and words in failed[probe], failed
+
+
+def test_a_failure_keeps_what_depends_on_it_from_being_blamed(capsys):
+    path, *_ = plant("sign")
+    found = verdicts(capsys, path, "--only", "learning", "termination", "--out-dir", "kept")
+    assert (found["learning"][0], found["termination"]) == ("FAIL", ("skip", "it needs learning to pass"))
+    assert Path("kept/learning-longer/result.json").exists()
+
+
+def test_a_crash_is_a_failure_with_its_error(capsys):
+    Path("fork.py").write_text(SCRIPT.read_text().replace("advantages[t] += carry[t]", "advantages[t] += carried[t]"))
+    assert check.main(["fork.py"]) == 1
+    assert "cannot train one batch: NameError: name 'carried'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["missing.py"], "no script at missing.py"),
+        (["empty.py"], "cannot import Args from empty.py"),
+        ([SCRIPT, "--", "--env-id=Hopper-v4"], "sets --env-id itself"),
+        ([SCRIPT, "--out-dir", "."], "is not empty"),
+    ],
+)
+def test_refusals(words, message):
+    Path("empty.py").touch()
+    with pytest.raises(ToolError, match=message):
+        check.main([*map(str, words)])
+
+
+def test_a_signal_leaves_nothing_running():
+    process = start("-m", "benchmark.check", SCRIPT, "--patience", 1000, "--out-dir", "kept")
+    wait_for(Path("kept/learning/metrics.jsonl").exists, process)
+    children = psutil.Process(process.pid).children(recursive=True)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(10) == 143 and children and not psutil.wait_procs(children, timeout=10)[1]

@@ -1,0 +1,178 @@
+"""--launcher slurm. The tests marked `cluster` need a real Slurm: run them through .ci/with-slurm."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, checkpoint, python, result, rows, toy_flags
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmark import cluster, run, slurm
+from benchmark.cli import ToolError
+
+real_slurm = pytest.mark.skipif(not os.environ.get("BRISKRL_TEST_SLURM"), reason="needs .ci/with-slurm")
+
+
+@given(st.integers(0, 30), st.integers(0, 23), st.integers(1, 59))
+def test_every_way_to_write_a_time_agrees(days, hours, whole):
+    total = 1440 * days + 60 * hours + whole
+    forms = [
+        f"{total}",
+        f"{total}m",
+        f"{total / 60:.4f}h",
+        f"{days}-{hours}:{whole:02}:00",
+        f"{total // 60}:{whole:02}:00",
+    ]
+    assert [cluster.minutes(form) for form in forms] == [total] * 5
+
+
+def test_sizes():
+    assert [cluster.megabytes(text) for text in ("500M", "4G", "4gb", "1.5Gi", "1 TiB")] == [
+        500,
+        4096,
+        4096,
+        1536,
+        2**20,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parse", "text"),
+    [(cluster.minutes, text) for text in ("1:30", "0", "-5", "soon", "")]
+    + [(cluster.megabytes, text) for text in ("4", "0G", "4K", "-1G")]
+    + [(cluster.sbatch_option, "comment=a\nb"), (cluster.word, "a\nb")],
+)
+def test_unclear_resources_are_refused(parse, text):
+    with pytest.raises(argparse.ArgumentTypeError, match="must be"):
+        parse(text)
+
+
+def test_a_flag_of_another_launcher_is_refused():
+    with pytest.raises(ToolError, match=r"--partition does nothing here. Remove it, or add --launcher slurm"):
+        run.main(["--env-ids", "Hopper-v4", "--partition", "gpu"])
+
+
+def test_a_machine_without_slurm_says_so(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ToolError, match="no sbatch here"):
+        run.main(["--env-ids", "Hopper-v4", "--launcher", "slurm"])
+
+
+@pytest.fixture
+def mock_slurm(tmp_path, monkeypatch):
+    """sbatch keeps what it is given and answers with the next number, and squeue prints the file `queue`."""
+    programs = dict(
+        sbatch='cp "$1" job.sh; echo >> count; echo "Submitted batch job $(wc -l < count)"', squeue="cat queue", srun=""
+    )
+    for name, body in programs.items():
+        Path(name).write_text(f"#!/bin/sh\n{body}\n")
+        Path(name).chmod(0o755)
+    Path("queue").touch()
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    shutil.copy(ROOT / "tests" / "contract_script.py", "fork.py")
+    return ["--launcher", "slurm", "--command", "python fork.py", "--no-track", "--env-ids", "A"]
+
+
+def sbatch_options():
+    return {line.removeprefix("#SBATCH --") for line in Path("job.sh").read_text().splitlines()}
+
+
+def test_resources_reach_sbatch(mock_slurm):
+    wishes = "--cpus 3 --memory 1.5G --gpus 2 --time 2h --partition big --workers 2 --sbatch account=lab"
+    run.main([*mock_slurm, *wishes.split()])
+    expected = "cpus-per-task=3 mem=1536M gpus-per-node=2 time=120 partition=big array=0-2%2 account=lab requeue"
+    assert {*expected.split()} <= sbatch_options()
+    run.main([*mock_slurm, "--gpus", "0"])
+    assert not any(option.startswith("gpu") for option in sbatch_options())
+
+
+def test_only_what_is_missing_is_submitted(mock_slurm, capsys):
+    run.main([*mock_slurm, "--dry-run"])
+    assert not Path("runs").exists() and not Path("count").exists()
+    run.main(mock_slurm)
+    first, _, third = cells = sorted(Path("runs").glob("*/*/A/seed-*"))
+    assert python("fork.py", "--env-id=A", f"--run-dir={first}")[0] == 0
+    Path("queue").write_text("1_1 RUNNING\n7 PENDING\n")
+    (third / "output.log").write_text("error: out of luck\n")
+    capsys.readouterr()
+    run.main([*mock_slurm, "--num-seeds", "4"])
+    output = capsys.readouterr().out
+    assert [line.split("|")[3].strip() for line in output.splitlines() if line.startswith("| A")][:4] == [
+        *("finished", "running", "submitted", "submitted")
+    ]
+    assert "Job 1_2 (A seed 3) ended unfinished: out of luck" in output
+    assert [json.loads((cell / slurm.RECORD).read_text())["job_id"] for cell in cells] == ["1_0", "1_1", "2_0"]
+
+    Path("queue").unlink()
+    with pytest.raises(ToolError, match=r"squeue failed .* nothing was submitted"):
+        run.main(mock_slurm)
+
+
+def eventually(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, [path.read_text() for path in Path().rglob("*.out")]
+        time.sleep(0.5)
+
+
+def launch(*words, steps):
+    flags = toy_flags(env_id=None, run_dir=None, num_threads=None, env_kwargs={"delay": 0.005}, total_timesteps=steps)
+    common = ["--launcher=slurm", "--cpus=1", "--memory=1G", "--no-track", "--out-dir=my runs; $HOME"]
+    status, output = python("-m", "benchmark.run", "--env-ids", "toy_envs:ns/Toy-v0", *common, *words, "--", *flags)
+    assert status == 0, output
+    return output
+
+
+def cells():
+    return sorted(path.parent for path in Path().rglob(slurm.RECORD))
+
+
+def assert_resumed_whole(cell, steps):
+    assert [row["global_step"] for row in rows(cell)] == [*range(64, steps + 1, 64)]
+    assert "resuming at step" in (cell / "output.log").read_text() and result(cell)["train_return"] == 5
+
+
+@pytest.mark.cluster
+@real_slurm
+def test_a_requeued_cell_saves_and_resumes():
+    assert launch("--num-seeds=2", "--workers=1", steps=3840).count("| submitted") == 2
+    first, second = cells()
+    eventually(lambda: (first / "metrics.jsonl").exists() and (first / "metrics.jsonl").stat().st_size > 2000)
+    number = json.loads((first / slurm.RECORD).read_text())["job_id"]
+    assert sorted(slurm.queued_jobs().values()) == ["pending", "running"]  # the cap holds, with a core to spare
+    subprocess.run(["scontrol", "requeue", number], check=True)
+    eventually((first / "checkpoint.pt").exists, 20)  # the periodic one would take a minute
+    assert 0 < checkpoint(first)["progress"]["global_step"] < 3840
+    assert "| submitted" not in launch("--num-seeds=2", "--workers=1", steps=3840)
+
+    eventually(lambda: not slurm.queued_jobs())
+    assert_resumed_whole(first, 3840)
+    assert json.loads((first / slurm.RECORD).read_text())["job_id"] == number and result(second)["global_step"] == 3840
+    output = launch("--num-seeds=3", steps=3840)
+    assert (output.count("| finished"), output.count("| submitted")) == (2, 1)
+    subprocess.run(["scancel", *slurm.queued_jobs()], check=True)
+    eventually(lambda: not slurm.queued_jobs())
+
+
+@pytest.mark.cluster
+@real_slurm
+def test_a_cell_outlives_its_time_limit():
+    """The steps alone take 128 seconds."""
+    launch("--num-seeds=1", "--time=2", steps=25_600)
+    eventually(lambda: not slurm.queued_jobs(), 400)
+    assert_resumed_whole(*cells(), 25_600)
+    assert "Requeued job" in "".join(path.read_text() for path in Path().rglob("*.out"))
+
+
+@pytest.mark.cluster
+@real_slurm
+def test_a_refusal_by_slurm_is_passed_on():
+    words = ["--env-ids", "toy_envs:Steps-v0", "--launcher=slurm", "--partition=nowhere"]
+    status, output = python("-m", "benchmark.run", *words)
+    assert status == 2 and "Slurm refused" in output and "nowhere" in output and not cells()
