@@ -83,13 +83,14 @@ def make_manifest(
             {"name": "runs", "mountPath": str(RUNS_DIR)},
         ],
     }
+    evicted = {"type": "DisruptionTarget", "status": "True"}
     spec: dict[str, Any] = {
         "completionMode": "Indexed",
         "completions": len(cells),
         "parallelism": min(resources.at_once or len(cells), len(cells)),
         "backoffLimitPerIndex": 3 if args.retries is None else args.retries,
         "podReplacementPolicy": "Failed",  # not while the old pod still saves and holds the directory
-        "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]},
+        "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [evicted]}]},
     }
     # A Job cannot be changed, so another plan gets another name.
     name = "briskrl-" + digest(data, binary, container, spec, args.volume_claim)

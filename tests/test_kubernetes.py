@@ -147,7 +147,7 @@ def test_an_api_server_takes_the_manifest_and_what_it_stores_runs(kubectl):
     path, _, job = write_manifest(*ids, "--gpus", "1", "--wandb-secret", "wandb", "--", *flags)
     for _ in range(2):
         answer = kubectl("apply", "--server-side", "--validate=strict", "-f", path)
-        assert (answer.returncode, answer.stderr) == (0, "")
+        assert answer.returncode == 0 and not answer.stderr, answer.stderr
     stored = json.loads(kubectl("get", "-f", path, "-o", "json").stdout)["items"]
     assert stored[1]["spec"]["completionMode"] == "Indexed" and stored[1]["spec"]["backoffLimitPerIndex"] == 3
     for index in range(stored[1]["spec"]["completions"]):
