@@ -38,12 +38,14 @@ class Task:
     child: Child | None = None
 
     def __call__(self) -> None:
-        # Preemption, `scontrol requeue` and `scancel` send SIGTERM, and then Slurm itself decides what follows.
         with caught_signals() as signals:
             self.child = Child(self.words, self.log, self.variables)
             while self.child.process.poll() is None and not signals:
                 time.sleep(0.2)
             stop_all([self.child])
+            # SIGTERM may begin a preemption's grace time, and Slurm requeues only a job that it has to kill.
+            while signals and self.child.process.returncode:
+                time.sleep(1)
         if self.child.process.returncode:
             raise RuntimeError(self.child.error())
 

@@ -201,5 +201,5 @@ def test_command_line_takes_a_negative_cost_and_the_tools_read_the_run():
 @pytest.mark.learning
 @pytest.mark.slow
 def test_defaults_learn_to_swim():
-    run = apo.train(apo.Args(env_id="Swimmer-v4", total_timesteps=500_000, cuda=False))
+    run = apo.train(apo.Args(env_id="Swimmer-v4", total_timesteps=500_000, cuda=False, num_threads=1))
     assert np.mean(result(run)["eval_returns"]) > 250

@@ -286,3 +286,15 @@ def test_a_renamed_copy_trains_and_films():
     assert Path("run/video.mp4").stat().st_size > 1000
     assert ppo.evaluate("run", episodes=2) == result("run")["eval_returns"]
     assert json.loads(Path("run/config.json").read_text())["atari_protocol"]["max_episode_steps"] == 150
+
+
+@pytest.mark.learning
+@pytest.mark.parametrize(
+    "script",
+    [pytest.param(ppo, marks=pytest.mark.slow), pytest.param(lstm, marks=pytest.mark.long)],
+    ids=["stacked", "lstm"],
+)
+def test_defaults_learn_pong(script):
+    """Random play scores about -20, and so does this budget without standardised pixels."""
+    args = script.Args(preset="cpu", total_timesteps=150_000, eval_episodes=0, cuda=False, num_threads=1)
+    assert result(script.train(args))["train_return"] > -14

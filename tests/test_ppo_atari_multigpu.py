@@ -109,3 +109,12 @@ def test_environments_must_divide_among_the_ranks(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "3")
     with pytest.raises(ppo.UsageError, match="--num-envs must be a multiple of the number of ranks, 3"):
         ppo.train(ppo.Args(num_envs=16))
+
+
+@pytest.mark.learning
+@pytest.mark.long
+def test_two_ranks_learn_pong():
+    process = torchrun("--total-timesteps=150000", "--eval-episodes=0", "--no-cuda", "--run-dir=run")
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    assert result("run")["train_return"] > -14

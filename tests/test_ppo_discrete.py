@@ -181,5 +181,5 @@ def test_a_renamed_copy_trains_and_films():
 @pytest.mark.slow
 @pytest.mark.parametrize(("env_id", "steps", "floor"), [("CartPole-v1", 80_000, 475), ("Acrobot-v1", 200_000, -110)])
 def test_defaults_learn_a_real_task(env_id, steps, floor):
-    run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False))
+    run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False, num_threads=1))
     assert np.mean(result(run)["eval_returns"]) > floor

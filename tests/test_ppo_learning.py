@@ -212,5 +212,5 @@ def test_target_kl_ends_the_epochs():
     ("env_id", "steps", "floor"), [("Pendulum-v1", 300_000, -300), ("HalfCheetah-v4", 300_000, 1500)]
 )
 def test_defaults_learn_a_real_task(env_id, steps, floor):
-    run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False))
+    run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False, num_threads=1))
     assert np.mean(result(run)["eval_returns"]) > floor

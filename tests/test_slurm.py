@@ -16,7 +16,11 @@ from hypothesis import strategies as st
 from benchmark import cluster, run, slurm
 from benchmark.cli import ToolError
 
-real_slurm = pytest.mark.skipif(not os.environ.get("BRISKRL_TEST_SLURM"), reason="needs .ci/with-slurm")
+
+def real_slurm(test):
+    """These tests share one queue, so they take turns."""
+    needs = pytest.mark.skipif(not os.environ.get("BRISKRL_TEST_SLURM"), reason="needs .ci/with-slurm")
+    return pytest.mark.cluster(pytest.mark.xdist_group("slurm")(needs(test)))
 
 
 @given(st.integers(0, 30), st.integers(0, 23), st.integers(1, 59))
@@ -138,7 +142,6 @@ def assert_resumed_whole(cell, steps):
     assert "resuming at step" in (cell / "output.log").read_text() and result(cell)["train_return"] == 5
 
 
-@pytest.mark.cluster
 @real_slurm
 def test_a_requeued_cell_saves_and_resumes():
     assert launch("--num-seeds=2", "--workers=1", steps=3840).count("| submitted") == 2
@@ -160,7 +163,16 @@ def test_a_requeued_cell_saves_and_resumes():
     eventually(lambda: not slurm.queued_jobs())
 
 
-@pytest.mark.cluster
+@real_slurm
+def test_a_preempted_cell_saves_and_resumes():
+    launch("--num-seeds=1", steps=3840)
+    [cell] = cells()
+    eventually(lambda: (cell / "metrics.jsonl").exists() and (cell / "metrics.jsonl").stat().st_size > 2000)
+    subprocess.run(["sbatch", "--partition=urgent", "--cpus-per-task=2", "--mem=1G", "--wrap=true"], check=True)
+    eventually(lambda: not slurm.queued_jobs())
+    assert_resumed_whole(cell, 3840)
+
+
 @real_slurm
 def test_a_cell_outlives_its_time_limit():
     """The steps alone take 128 seconds."""
@@ -170,7 +182,6 @@ def test_a_cell_outlives_its_time_limit():
     assert "Requeued job" in "".join(path.read_text() for path in Path().rglob("*.out"))
 
 
-@pytest.mark.cluster
 @real_slurm
 def test_a_refusal_by_slurm_is_passed_on():
     words = ["--env-ids", "toy_envs:Steps-v0", "--launcher=slurm", "--partition=nowhere"]
