@@ -12,7 +12,7 @@ Departures from the paper:
   - Value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
   - The heads read the frame's features as well as the LSTM's output, so reflexes need no memory.
-  - The last hidden layer has layer normalisation, and the defaults take larger steps under a wider clip.
+  - The last hidden layer has layer normalisation, and the defaults take larger steps with a lower lambda.
 """
 
 # /// script
@@ -65,7 +65,7 @@ class Preset(NamedTuple):
 
 PRESETS = {
     "nature": Preset(84, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512, 6e-4),  # Mnih et al. 2015
-    "cpu": Preset(42, [(16, 4, 2), (32, 4, 2), (32, 3, 1)], 256, 1.2e-3),
+    "cpu": Preset(42, [(16, 4, 2), (32, 4, 2), (32, 3, 1)], 256, 1e-3),
 }
 STACKED_FRAMES = 1  # of an Atari game, in one observation
 
@@ -89,14 +89,14 @@ class Args:
     learning_rate: float | None = None  # Adam's step size; if unset, the preset's
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.92  # 0 trusts the critic, 1 trusts the observed rewards
+    gae_lambda: float = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
     norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
     pixel_horizon: int = 100_000  # steps over which the pixels' statistics forget
-    clip_coef: float = 0.3  # how far from 1 the probability ratio is rewarded for moving
+    clip_coef: float = 0.2  # how far from 1 the probability ratio is rewarded for moving
     clip_vloss: bool = False  # clip the value's change likewise, in standard deviations of the returns
-    ent_coef: float = 0.005  # weight of the entropy bonus
-    vf_coef: float = 1.0  # weight of the value loss
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
     max_grad_norm: float = 1.0  # longer gradients are scaled down to this
     target_kl: float | None = None  # skip a batch's remaining epochs once the policy has moved this far
     mixed_precision: bool | None = None  # run the convolutions in bfloat16; if unset, where the hardware has it
