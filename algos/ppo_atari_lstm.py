@@ -161,22 +161,25 @@ class Normaliser(nn.Module):
 
 
 class PixelNormaliser(nn.Module):
-    """Standardises each pixel by its own recent mean and deviation. Until the first `update`, it divides by 255.
+    """Standardises each pixel by its own recent mean and deviation.
 
     Most of a screen is scenery that never changes, and a ball is a few pixels. Without the mean, the network
     sees only what moves. Old frames fade from the statistics, since a better agent reaches other screens.
+
+    Until the first `update` it returns zeros, so the first batch is random play that leaves the encoder alone.
+    Weights fitted to raw frames would be a bad start. With `enabled` false it only ever divides by 255.
     """
 
-    def __init__(self, shape: Sequence[int], horizon: int) -> None:
+    def __init__(self, shape: Sequence[int], horizon: int, enabled: bool = True) -> None:
         super().__init__()
         self.horizon = horizon
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(shape))
         self.var = nn.Buffer(torch.zeros(shape))
-        self.scale = nn.Buffer(torch.full(shape, 1 / 255))
+        self.scale = nn.Buffer(torch.full(shape, 0.0 if enabled else 1 / 255))
 
     def update(self, frames: Tensor) -> None:
-        sample = frames[torch.randperm(len(frames))[:256]].float()  # enough, since neighbours look alike
+        sample = frames[torch.randperm(len(frames))[:1024]].float()  # enough, since neighbours look alike
         self.count.add_(len(frames))
         weight, mean = (len(frames) / self.count.clamp(max=self.horizon)).clamp(max=1), sample.mean(0)
         shift = mean - self.mean
@@ -218,7 +221,7 @@ class Agent(nn.Module):
     def __init__(self, args: Args, spaces: "Spaces", dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         preset, self.dtype = PRESETS[args.preset], dtype
-        self.obs_norm = PixelNormaliser(spaces.frame_shape, args.pixel_horizon)
+        self.obs_norm = PixelNormaliser(spaces.frame_shape, args.pixel_horizon, args.norm_pixels)
         self.value_norm = Normaliser()
         self.encoder = make_encoder(spaces.frame_shape[-1], preset)
         self.lstm = nn.LSTMCell(preset.hidden_size, args.memory_size)

@@ -193,6 +193,13 @@ def test_pixel_statistics_follow_a_change_of_screen():
     assert normaliser(torch.tensor([[220], [228]], dtype=torch.uint8)).flatten().tolist() == pytest.approx([0, 2], 0.05)
 
 
+def test_the_first_batch_only_gathers_statistics_for_the_encoder():
+    first, frozen = (ppo.train(game("Breakout-v5", total_timesteps=1, learning_rate=rate)) for rate in (0.1, 0))
+    a, b = checkpoint(first)["agent"], checkpoint(frozen)["agent"]
+    assert {name for name in a if not torch.equal(a[name], b[name])} == {"actor.bias", "critic.bias"}
+    assert a["obs_norm.scale"].max() == 1 / 4
+
+
 def test_without_standardising_pixels_are_divided_by_255():
     agent = load_agent(ppo.train(pixel_args(ppo, "Screen-v0", norm_pixels=False)), ppo)
     assert agent.obs_norm(torch.full((1, 42, 42, 1), 51, dtype=torch.uint8)).unique().item() == pytest.approx(0.2)
