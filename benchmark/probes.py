@@ -161,17 +161,21 @@ def action_bounds(subject: Subject) -> str:
 
 def memory(subject: Subject) -> str:
     def judge(run_dir: Path) -> str:
-        if (score := subject.play(run_dir, "Recall")[1]) < SURE:
+        if (score := result(run_dir)["train_return"] or 0) < SURE:
             raise UnlearnedError(f"recalls {score:.0%} of cues: is the state carried from step to step, and trained?")
         [env], answers = subject.make_envs("Recall", 1), []
         with IN_PROCESS:
-            policy = subject.load_policy(run_dir, deterministic=True)
             for cue in ("left", "right"):
+                policy = subject.load_policy(run_dir, deterministic=True)
                 for env.state, start in ((cue, True), ("blank", False), ("question", True)):
                     action = policy(env.observe()[None], np.array([start]))
                 answers.append(action)
         if not np.array_equal(answers[0], answers[1]):
             raise FaultError("remembers the episode before: does load_policy clear its state at episode_start?")
+        if (loaded := subject.play(run_dir, "Recall")[1]) < SURE:
+            raise FaultError(
+                f"recalls {loaded:.0%} of cues once loaded: does load_policy keep its state between calls?"
+            )
         return f"recalls {score:.0%} of cues, and none from another episode"
 
     return patiently(subject, "memory", "Recall", judge)
