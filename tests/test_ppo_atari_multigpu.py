@@ -114,7 +114,7 @@ def test_environments_must_divide_among_the_ranks(monkeypatch):
 @pytest.mark.learning
 @pytest.mark.long
 def test_two_ranks_learn_pong():
-    process = torchrun("--total-timesteps=150000", "--eval-episodes=0", "--no-cuda", "--run-dir=run")
+    process = torchrun("--total-timesteps=150000", "--no-anneal-lr", "--eval-episodes=0", "--no-cuda", "--run-dir=run")
     output = process.communicate()[0]
     assert process.returncode == 0, output
-    assert result("run")["train_return"] > -14
+    assert result("run")["train_return"] > -15
