@@ -194,7 +194,10 @@ def test_pixel_statistics_follow_a_change_of_screen():
 
 
 def test_the_first_batch_only_gathers_statistics_for_the_encoder():
-    first, frozen = (ppo.train(game("Breakout-v5", total_timesteps=1, learning_rate=rate)) for rate in (0.1, 0))
+    first, frozen = (
+        ppo.train(pixel_args(ppo, "Dot-v0", dict(shape=[42, 42]), total_timesteps=1, learning_rate=rate))
+        for rate in (0.1, 0)
+    )
     a, b = checkpoint(first)["agent"], checkpoint(frozen)["agent"]
     assert {name for name in a if not torch.equal(a[name], b[name])} == {"actor.bias", "critic.bias"}
     assert a["obs_norm.scale"].max() == 1 / 4
