@@ -142,7 +142,8 @@ def test_refusals(words, message):
 
 
 @pytest.mark.slow
-def test_tunes_a_real_script(capsys):
+def test_tunes_a_real_script(capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     flags = toy_flags(env_id=None, run_dir=None, total_timesteps=2560, init_noise=0.4)
     words = "--env-ids toy_envs:Offset-v0 --search learning-rate=0,3e-3,1e30 --trials 6 --num-seeds 1 --final-seeds 1"
     assert tune.main([*words.split(), "--", *flags]) == 0
