@@ -1130,6 +1130,9 @@ def joining(args: Args) -> Iterator[tuple[Args, torch.device]]:
         if here > torch.cuda.device_count():
             raise UsageError(f"{here} ranks cannot share {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    # Adam imports this module, whose default arguments would then hold on to the process group. Its threads would
+    # outlive `destroy_process_group`, and one that frees a tensor while Python exits aborts the process.
+    importlib.import_module("torch.distributed.nn")
     alone: dict[str, Any] = {} if "RANK" in os.environ else dict(store=dist.HashStore(), rank=0, world_size=1)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
     try:

@@ -1,6 +1,7 @@
-"""Runs ppo_atari_multigpu.py as one rank, and saves what that rank saw and learned."""
+"""Runs ppo_atari_multigpu.py as one rank, and saves what that rank saw and learned. It fails if gloo outlives it."""
 
 import os
+from pathlib import Path
 
 import torch
 
@@ -22,3 +23,5 @@ def spy_log(run, envs, metrics):
 
 ppo.estimate, ppo.SharedRun.log = spy_estimate, spy_log
 ppo.main()
+names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in names), f"threads that can abort Python's exit are left: {names}"
