@@ -27,6 +27,8 @@ class Race:
         self.run_dir, self.steps, self.out_dir = run_dir, steps, out_dir
         self.args, self.threads = SimpleNamespace(**config["args"]), config["threads"]
         self.atari_protocol = config.get("atari_protocol")
+        if "min_batch_size" in config["args"]:  # GA3C's batches do not depend on its unrolls
+            self.args.num_steps = -(-self.args.min_batch_size // self.args.num_envs)
         self.batch_size = self.args.num_envs * self.args.num_steps
         self.seconds = {"simulator": 0.0, "rollout": 0.0, "update": 0.0}
         self.started_at = time.perf_counter()
@@ -164,8 +166,9 @@ def sb3_vector_policy(race: Race) -> dict[str, Any]:
 
 
 def sb3(race: Race, matched: bool = True, on_envpool: bool = False) -> None:
+    """Its PPO for a script that has epochs, and its A2C for one that uses each batch once."""
     import torch
-    from stable_baselines3 import PPO
+    from stable_baselines3 import A2C, PPO
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
@@ -177,20 +180,24 @@ def sb3(race: Race, matched: bool = True, on_envpool: bool = False) -> None:
     else:
         envs = sb3_games(race, count) if pixels else make_vec_env(args.env_id, count, env_kwargs=args.env_kwargs)
     race.time_calls(envs, "step_wait", "simulator")
+    algorithm: Any = A2C
+    own: dict[str, Any] = dict(use_rms_prop=False, normalize_advantage=getattr(args, "norm_adv", False))
+    if hasattr(args, "update_epochs"):
+        algorithm, minibatch = PPO, race.batch_size // args.num_minibatches
+        own = dict(batch_size=minibatch, n_epochs=args.update_epochs, clip_range=args.clip_coef)
     if matched:
-        model = PPO(
+        model = algorithm(
             env=envs if pixels else VecNormalize(envs, gamma=args.gamma),
             learning_rate=lambda remaining: args.learning_rate * (max(0, remaining) if args.anneal_lr else 1),
             n_steps=args.num_steps,
-            batch_size=race.batch_size // args.num_minibatches,
-            n_epochs=args.update_epochs,
-            clip_range=args.clip_coef,
+            gae_lambda=getattr(args, "gae_lambda", 1.0),
             device="cuda" if args.cuda and torch.cuda.is_available() else "cpu",
-            **{name: getattr(args, name) for name in ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm")},
+            **{name: getattr(args, name) for name in ("gamma", "ent_coef", "vf_coef", "max_grad_norm")},
+            **own,
             **(sb3_pixel_policy if pixels else sb3_vector_policy)(race),
         )
     else:
-        model = PPO("CnnPolicy" if pixels else "MlpPolicy", envs, device="auto" if args.cuda else "cpu")
+        model = algorithm("CnnPolicy" if pixels else "MlpPolicy", envs, device="auto" if args.cuda else "cpu")
     race.time_calls(model, "collect_rollouts", "rollout")
     race.time_calls(model, "train", "update", then=lambda: race.log(model.num_timesteps))
     race.start()

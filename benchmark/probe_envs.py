@@ -5,6 +5,7 @@ Each comes with vector or image observations, and continuous or discrete actions
     python my_fork.py --env-id benchmark.probe_envs:TimeLimit-v0 --env-kwargs '{"discrete": true}'
 """
 
+import contextlib
 import os
 import signal
 from collections.abc import Generator
@@ -100,9 +101,10 @@ class Interrupted(Cues):
 
     def episode(self) -> Episode:
         self.left -= 1
-        if self.left == 0 and self.fuse.exists():
-            self.fuse.unlink()
-            os.kill(os.getpid(), signal.SIGTERM)
+        if self.left == 0:
+            with contextlib.suppress(FileNotFoundError):
+                self.fuse.unlink()
+                os.kill(os.getpid(), signal.SIGTERM)
         return super().episode()
 
 

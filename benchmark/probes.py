@@ -194,6 +194,8 @@ def seeding(subject: Subject) -> str:
         raise FaultError("the same seed gives other episodes: does --seed reach the environments?")
     if shared := len(set(streams[0]) & set(streams[2])):
         raise FaultError(f"adjacent seeds share {shared} environments: are these seeded with seed + i, or a constant?")
+    if subject.asynchronous:
+        return "one seed repeats its environments, and two share none (with a queue, the curve may differ)"
     if curves[0] != curves[1]:
         raise FaultError("the same seed gives another curve: does --seed reach torch, NumPy and every other generator?")
     return "one seed repeats itself, and two share no environment"

@@ -35,10 +35,10 @@ class Contender(NamedTuple):
     share: float  # of --steps, so that a slow one takes about as long as a fast one
     flags: tuple[str, ...] | None = None  # for the script; None for one of benchmark.peers
     needs: str = "envpool"
-    matches: tuple[str, ...] = ()  # it can copy a script that has one of these flags, or any if none is listed
+    matches: tuple[str, ...] = ()  # it can copy a script that has all of these flags
 
 
-GAUSSIAN_PPO, FEED_FORWARD_PPO = ("bound_coef",), ("clip_coef",)
+GAUSSIAN_PPO, ACTOR_CRITIC = ("bound_coef", "clip_coef"), ("vf_coef",)
 CONTENDERS = {
     "script": Contender("the script", 1, ()),
     "compile": Contender("the script, --compile", 1, ("--compile",)),
@@ -50,9 +50,9 @@ CONTENDERS = {
     "envpool": Contender("bare envpool, random actions", 1.5),
     "rl_games": Contender("rl_games, same settings", 0.5, needs="rl_games", matches=GAUSSIAN_PPO),
     "rl_games-compile": Contender("rl_games, same settings, compiled", 0.5, needs="rl_games", matches=GAUSSIAN_PPO),
-    "sb3": Contender("Stable-Baselines3, same settings", 0.3, needs="stable_baselines3", matches=FEED_FORWARD_PPO),
+    "sb3": Contender("Stable-Baselines3, same settings", 0.3, needs="stable_baselines3", matches=ACTOR_CRITIC),
     "sb3-envpool": Contender(
-        "Stable-Baselines3, same settings, on envpool", 0.5, needs="stable_baselines3", matches=FEED_FORWARD_PPO
+        "Stable-Baselines3, same settings, on envpool", 0.5, needs="stable_baselines3", matches=ACTOR_CRITIC
     ),
     "sb3-defaults": Contender("Stable-Baselines3, its defaults", 0.04, needs="stable_baselines3"),
 }
@@ -65,7 +65,7 @@ class Timing:
     start_up: float  # seconds from launch to the first step
     warm_up: float  # seconds that the first iterations took beyond the steady rate
     peak_mb: float | None
-    simulator: float  # shares of the steady time
+    simulator: float  # shares of the steady time, which overlap in an asynchronous script
     inference: float
     update: float
 
@@ -124,9 +124,9 @@ def speed_table(timings: dict[str, list[Timing]]) -> Table:
 
 
 def can_match(contender: Contender, args: dict[str, Any]) -> bool:
-    if contender.matches == FEED_FORWARD_PPO and "memory_size" in args:
+    if contender.matches == ACTOR_CRITIC and "memory_size" in args:
         return False
-    return not contender.matches or any(name in args for name in contender.matches)
+    return all(name in args for name in contender.matches)
 
 
 def main(argv: list[str]) -> int:

@@ -23,6 +23,7 @@ from benchmark.scripts import ALGOS, load_script
 STEPS = 5120  # of a probe's first attempt
 # Small batches, so that a few thousand steps hold many updates. A script gets those that its Args has.
 SETTINGS = dict(num_envs=8, num_steps=16, num_minibatches=2, sequence_length=8, preset="cpu", gamma=0.9)
+SETTINGS |= dict(min_batch_size=32)
 SETTINGS |= dict(reset_cost=0)  # no termination here is a failure, and a cost would drown the rewards
 EXECUTION = dict(num_threads=1, cuda=False, compile=False, track=False, eval_episodes=2)
 SPACES = [dict(images=images, discrete=discrete) for images in (False, True) for discrete in (False, True)]
@@ -53,6 +54,7 @@ class Subject:
             ) from error
         self.discounts = "gamma" in self.fields
         self.remembers = any(re.search("memory|lstm|gru|rnn|sequence", name) for name in self.fields)
+        self.asynchronous = any("queue" in name for name in self.fields)
         self.spaces = SPACES[0]
         self.children: list[Child] = []
         self.stopping = False

@@ -19,8 +19,12 @@ SCRIPT = ROOT / "algos" / "ppo_continuous.py"
 SMALL = dict(num_envs=4, num_steps=16, num_minibatches=2, update_epochs=2, eval_episodes=2, num_threads=1, cuda=False)
 
 
+def small(script):
+    return {name: value for name, value in SMALL.items() if hasattr(script.Args, name)}
+
+
 def toy_args(name="Steps-v0", env_kwargs=None, script=ppo, **overrides):
-    defaults = SMALL | dict(env_id=f"toy_envs:{name}", env_kwargs=env_kwargs or {}, total_timesteps=256)
+    defaults = small(script) | dict(env_id=f"toy_envs:{name}", env_kwargs=env_kwargs or {}, total_timesteps=256)
     return script.Args(**defaults | overrides)
 
 
@@ -29,8 +33,8 @@ def pixel_args(script, name, env_kwargs=None, **overrides):
     return toy_args(name, env_kwargs, script, **dict(preset="cpu") | sequences | overrides)
 
 
-def toy_flags(name="Steps-v0", **overrides):
-    values = SMALL | dict(env_id=f"toy_envs:{name}", total_timesteps=256, run_dir="run") | overrides
+def toy_flags(name="Steps-v0", script=ppo, **overrides):
+    values = small(script) | dict(env_id=f"toy_envs:{name}", total_timesteps=256, run_dir="run") | overrides
     return [f"{ppo.flag(k)}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in values.items() if v is not None]
 
 

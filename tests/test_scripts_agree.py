@@ -15,6 +15,7 @@ FOLLOWS = {
     "atari": "Spaces read_spaces ppo_loss load_policy Rollout Batch collect update "
     "backend make_vector_env Envs evaluate",
     "lstm": "STACKED_FRAMES Rollout allocate Batch ppo_loss collect update load_policy",
+    "a2c": "Batch",
     "multigpu": "update",  # for the name of its optimiser
 }
 

@@ -7,7 +7,7 @@ import pytest
 from helpers import rows, toy_args, toy_flags
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from algos import ppo_atari, ppo_discrete
+from algos import a2c_continuous, appo_atari, ga3c_atari, ppo_atari, ppo_discrete
 from algos import ppo_continuous as ppo
 from benchmark import peers, speed
 from benchmark.cli import ToolError
@@ -57,6 +57,9 @@ def test_a_missing_script_is_reported(flag):
         *((name, ppo, dict(env_id="HalfCheetah-v4")) for name in ["rl_games", "sb3", "sb3-envpool"]),
         *((name, ppo_atari, dict(env_id="Pong-v5", preset="cpu")) for name in ["sb3", "sb3-envpool"]),
         ("sb3", ppo_discrete, dict(env_id="CartPole-v1")),
+        ("sb3", a2c_continuous, dict(env_id="HalfCheetah-v4")),
+        ("sb3-envpool", appo_atari, dict(env_id="Pong-v5", preset="cpu")),
+        ("sb3-envpool", ga3c_atari, dict(env_id="Pong-v5", preset="cpu", num_steps=4, min_batch_size=64)),
     ],
 )
 def test_peers_do_the_same_work(name, script, task, tmp_path):
@@ -74,4 +77,12 @@ def test_peers_do_the_same_work(name, script, task, tmp_path):
     finally:
         handle.remove()
     assert [row["global_step"] for row in rows(tmp_path)] == [64, 128, 192]
-    assert sizes == [size] * 3 * args.update_epochs * args.num_minibatches
+    assert sizes == [size] * 3 * getattr(args, "update_epochs", 1) * getattr(args, "num_minibatches", 1)
+
+
+@pytest.mark.parametrize(
+    ("script", "fit"),
+    [(ppo, {"rl_games", "sb3"}), (a2c_continuous, {"sb3"}), (appo_atari, {"sb3"}), (ga3c_atari, {"sb3"})],
+)
+def test_only_peers_that_have_the_algorithm_take_part(script, fit):
+    assert {name for name in ("rl_games", "sb3") if speed.can_match(speed.CONTENDERS[name], vars(script.Args()))} == fit

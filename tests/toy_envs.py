@@ -1,6 +1,7 @@
 """Tiny environments whose right values are known. Importing this module registers them."""
 
 import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -262,6 +263,23 @@ class Screen(Idle):
         return np.full((42, 42), self.t, np.uint8)
 
 
+class BrokenScreen(Screen):
+    """Raises or hangs on an instance's `after`-th step."""
+
+    def __init__(self, fault="raise", after=100):
+        super().__init__()
+        self.fault, self.left = fault, after
+
+    def step(self, action):
+        self.left -= 1
+        if self.left == 0 and self.fault == "raise":
+            raise ZeroDivisionError("the toy broke")
+        if self.left == 0:
+            Path("stuck").touch()
+            time.sleep(1000)
+        return super().step(action)
+
+
 class Dot(Idle):
     """One step, which pays 10 for telling in which half of an image a dot lies."""
 
@@ -298,6 +316,7 @@ class Screens(Vector):
 
 for kind in (
     Screen,
+    BrokenScreen,
     Dot,
     Steps,
     Target,

@@ -1,0 +1,1366 @@
+"""Asynchronous PPO and IMPALA from pixels (Espeholt et al. 2018, arXiv:1802.01561).
+
+An actor thread plays while the main thread learns, so neither the simulator nor the network waits for the other.
+The price is that every batch comes from a policy that is a few gradient steps old. V-trace corrects the targets for
+that lag, and PPO's clip limits how far a batch can move the policy. Without the clip, this is IMPALA.
+
+    python appo_atari.py --env-id Pong-v5 --preset cpu                  # minutes, with no GPU
+    python appo_atari.py --env-id Pong-v5 --preset cpu --no-ppo-clip    # IMPALA
+    python appo_atari.py --env-id ALE/Breakout-v5 --total-timesteps 1e7
+
+The threads' timing decides which weights play which step, so the same seed does not repeat a run bit for bit.
+
+Departures from the paper:
+  - One actor serves all environments, whichever are ready first, and a batch serves several epochs.
+  - Where an unroll or an episode is cut, the value of the next frame is the one that the actor estimated.
+  - Pixels, value targets and advantages are standardised, and the network is ppo_atari.py's, trained by Adam.
+"""
+
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "av>=18.1,<19", "envpool>=1.2.5,<1.3", "filelock>=4.7,<5", "gymnasium>=1.4,<1.5", "numpy>=2.4,<3",
+#     "torch>=2.13,<2.15", "tqdm>=4.70,<5", "tyro>=1.0.17,<2", "wandb>=0.32,<0.33",
+# ]
+# ///
+
+import collections
+import contextlib
+import copy
+import ctypes
+import difflib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import math
+import os
+import queue
+import random
+import re
+import signal
+import sys
+import threading
+import time
+import uuid
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, Self, cast, get_type_hints
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+
+class Preset(NamedTuple):
+    frame_size: int
+    convolutions: list[tuple[int, int, int]]  # channels, kernel size, stride
+    hidden_size: int
+    learning_rate: float
+
+
+PRESETS = {
+    "nature": Preset(84, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512, 6e-4),  # Mnih et al. 2015
+    "cpu": Preset(42, [(16, 4, 2), (32, 4, 2), (32, 3, 1)], 256, 1e-3),
+}
+STACKED_FRAMES = 4  # of an Atari game, in one observation
+
+
+@dataclass
+class Args:
+    """Train a policy with APPO or IMPALA on an Atari game, or on any images with discrete actions."""
+
+    env_id: str = "Pong-v5"  # Pong-v5, ALE/Pong-v5, PongNoFrameskip-v4, or your own as my_module:MyEnv-v0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object of arguments for the environment
+    seed: int = 1  # all randomness but the threads' timing derives from it
+    total_timesteps: int = 1_000_000  # steps summed over all environments, rounded up to a whole batch
+    preset: Literal["nature", "cpu"] = "nature"  # 84 x 84 frames and the Nature CNN, or 42 x 42 and a small one
+
+    num_envs: int = 32  # environments. The actor serves half of them while the others step.
+    num_steps: int = 32  # steps in an unroll. A batch is --num-envs unrolls.
+    num_minibatches: int = 4  # gradient steps per epoch, each on whole unrolls
+    update_epochs: int = 2  # passes over each batch
+    queue_size: int = 1  # batches that may wait for the learner before the actor has to
+    learning_rate: float | None = None  # Adam's step size; if unset, the preset's
+    anneal_lr: bool = True  # decay the learning rate linearly to zero
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
+    rho_clip: float = 1.0  # V-trace's cap on the importance weight of a step's own error
+    c_clip: float = 1.0  # and on that of the errors that follow it
+    norm_adv: bool = True  # standardise the advantages of each minibatch
+    norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
+    pixel_horizon: int = 100_000  # steps over which the pixels' statistics forget
+    ppo_clip: bool = True  # use PPO's objective; --no-ppo-clip gives IMPALA's
+    clip_coef: float = 0.2  # how far from 1 the probability ratio is rewarded for moving
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 1.0  # longer gradients are scaled down to this
+    target_kl: float | None = None  # skip a batch's remaining epochs once the policy has moved this far
+    mixed_precision: bool | None = None  # run the convolutions in bfloat16; if unset, where the hardware has it
+
+    cuda: bool = True  # use the GPU if there is one
+    compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
+    torch_deterministic: bool = True  # ask cuDNN for reproducible kernels
+    num_threads: int | None = None  # cores for the whole run; if unset, all that the process may use
+    subprocess_envs: bool = False  # give each Gymnasium environment a process of its own
+    run_dir: Path | None = None  # where the run is stored, or resumed from; if unset, a new one under runs/
+    save_model: bool = True  # keep a checkpoint
+    checkpoint_seconds: float = 60.0  # time between checkpoints
+    eval_episodes: int = 10  # episodes of the final evaluation
+    capture_video: bool = False  # record the final evaluation's first episode
+    exp_name: str = Path(__file__).stem  # names the experiment in W&B and in the default run directory
+    track: bool = False  # log to Weights & Biases
+    wandb_project_name: str = "briskrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    tensorboard: bool = False  # also write TensorBoard scalars
+
+    def __post_init__(self) -> None:
+        check_args(self)
+        require(self, " or ".join(PRESETS), lambda x: x in PRESETS, "preset")
+        if self.learning_rate is None:
+            self.learning_rate = PRESETS[self.preset].learning_rate
+        require(self, "at least 1", lambda x: x >= 1, "num_steps num_minibatches update_epochs queue_size")
+        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
+        require(self, "above 0", lambda x: x > 0, "clip_coef rho_clip c_clip max_grad_norm target_kl pixel_horizon")
+        require(self, "at least 0", lambda x: x >= 0, "learning_rate ent_coef vf_coef")
+        require(self, f"at most --num-envs, {self.num_envs}", lambda x: x <= self.num_envs, "num_minibatches")
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+
+class Normaliser(nn.Module):
+    """Standardises by the mean and variance of everything that `update` has been shown."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.ones(shape))
+        self.std = nn.Buffer(torch.ones(shape))
+
+    def update(self, x: Tensor) -> None:
+        self.count.add_(len(x))
+        weight, shift = len(x) / self.count, x.mean(0) - self.mean
+        self.var.lerp_(x.var(0, correction=0), weight).add_(weight * (1 - weight) * shift**2)
+        self.mean.add_(weight * shift)
+        self.std.copy_((self.var + 1e-8).sqrt())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
+
+class PixelNormaliser(nn.Module):
+    """Standardises each pixel by its own recent mean and deviation.
+
+    Most of a screen is scenery that never changes, and a ball is a few pixels. Without the mean, the network
+    sees only what moves. Old frames fade from the statistics, since a better agent reaches other screens.
+
+    Until the first `update` it returns zeros, so the first batch is random play that leaves the encoder alone.
+    Weights fitted to raw frames would be a bad start. With `enabled` false it only ever divides by 255.
+    """
+
+    def __init__(self, shape: Sequence[int], horizon: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.horizon = horizon
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
+        self.scale = nn.Buffer(torch.full(shape, 0.0 if enabled else 1 / 255))
+
+    def update(self, frames: Tensor) -> None:
+        sample = frames[torch.randperm(len(frames))[:1024]].float()  # enough, since neighbours look alike
+        self.count.add_(len(frames))
+        weight, mean = (len(frames) / self.count.clamp(max=self.horizon)).clamp(max=1), sample.mean(0)
+        shift = mean - self.mean
+        self.var.lerp_(sample.sub_(mean).square_().mean(0), weight).add_(weight * (1 - weight) * shift**2)
+        self.mean.add_(weight * shift)
+        self.scale.copy_(1 / (self.var.sqrt() + 4))  # the 4 keeps a still pixel's flicker small
+
+    def forward(self, frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A whole-numbered mean makes the subtraction exact, in bfloat16 too."""
+        return frames.to(dtype, copy=True).sub_(self.mean.round().to(dtype)).mul_(self.scale.to(dtype)).clamp_(-5, 5)
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def make_encoder(channels: int, preset: Preset) -> nn.Sequential:
+    """From a batch of frames to a vector of features for each."""
+    layers, side = nn.Sequential(), preset.frame_size
+    for width, kernel_size, stride in preset.convolutions:
+        convolution = nn.Conv2d(channels, width, kernel_size, stride)
+        nn.init.orthogonal_(convolution.weight, math.sqrt(2))
+        nn.init.zeros_(convolution.get_parameter("bias"))
+        layers.extend([convolution, nn.ReLU(inplace=True)])
+        channels, side = width, (side - kernel_size) // stride + 1
+    size = preset.hidden_size
+    return layers.extend([nn.Flatten(), linear(channels * side**2, size), nn.LayerNorm(size), nn.ReLU()])
+
+
+class Agent(nn.Module):
+    """A categorical policy and a value function on one encoder. Frames are uint8, [batch, height, width, channels]."""
+
+    def __init__(self, args: Args, spaces: "Spaces", dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        preset, self.dtype = PRESETS[args.preset], dtype
+        self.obs_norm = PixelNormaliser(spaces.frame_shape, args.pixel_horizon, args.norm_pixels)
+        self.value_norm = Normaliser()
+        self.encoder = make_encoder(spaces.frame_shape[-1], preset)
+        self.actor = linear(preset.hidden_size, spaces.action_size, gain=0.01)  # all actions start equally likely
+        self.critic = linear(preset.hidden_size, 1, gain=0.1)
+
+    def encode(self, frames: Tensor) -> Tensor:
+        inputs = self.obs_norm(frames, self.dtype).permute(0, 3, 1, 2)  # a view, so memory stays channels-last
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return self.encoder(inputs).float()
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-probability of every action, and the standardised value."""
+        features = self.encode(frames)
+        return self.actor(features).log_softmax(-1), self.critic(features).squeeze(-1)
+
+    def act(self, frames: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """An action, its log-probability, and the expected discounted return in units of reward."""
+        log_policy, values = self(frames)
+        actions = sample(log_policy, noise)
+        return actions, pick(log_policy, actions), self.value_norm.inverse(values)
+
+
+class Unrolls(NamedTuple):
+    """Consecutive steps of some environments, as [unroll, step, ...]. The estimates are the acting policy's."""
+
+    obs: Tensor
+    actions: Tensor
+    log_probs: Tensor
+    values: Tensor
+    versions: Tensor  # how many gradient steps the acting weights had had
+    next_values: Tensor  # at a time limit, of the episode's last observation
+    rewards: Tensor
+    terminated: Tensor  # the task itself ended, or a life did, so nothing follows
+    done: Tensor  # the episode ended, perhaps only at a time limit
+
+
+def empty_unrolls(args: Args, spaces: "Spaces") -> Unrolls:
+    zeros = functools.partial(torch.zeros, args.num_envs, args.num_steps)
+    dtypes = [torch.int64, *[torch.float32] * 2, torch.int64, *[torch.float32] * 2, *[torch.bool] * 2]
+    return Unrolls(zeros(*spaces.frame_shape, dtype=torch.uint8), *(zeros(dtype=dtype) for dtype in dtypes))
+
+
+def sample(log_policy: Tensor, noise: Tensor) -> Tensor:
+    """Unit Gaussian noise samples the policy, and zero noise gives its most likely action.
+
+    The Gumbel-max trick: with u uniform, the argmax of log p - log(-log u) is distributed as p.
+    """
+    return (log_policy - (-torch.special.log_ndtr(noise)).log()).argmax(-1)
+
+
+def pick(log_policy: Tensor, actions: Tensor) -> Tensor:
+    return log_policy.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def vtrace(ratios: Tensor, values: Tensor, next_values: Tensor, steps: Unrolls, args: Args) -> tuple[Tensor, Tensor]:
+    """The critic's targets v and the actor's advantages, along the last axis. With ratio = learner's probability of
+    the action / actor's, rho = min(ratio, rho_clip) and c = lambda * min(ratio, c_clip):
+
+        delta[t]     = reward[t] + gamma * V(next_obs[t]) - V(obs[t])
+        v[t]         = V(obs[t]) + rho[t] * delta[t] + gamma * c[t] * (v[t + 1] - V(obs[t + 1]))
+        advantage[t] = delta[t] + gamma * (v[t + 1] - V(obs[t + 1]))
+
+    An action that the learner would now rarely take has a small ratio, so what followed it counts for little.
+    Only a termination zeroes V(next_obs). Any end cuts the sums, since step t + 1 is then another episode's.
+    """
+    deltas = steps.rewards + args.gamma * next_values * ~steps.terminated - values
+    corrections = ratios.clamp(max=args.rho_clip) * deltas
+    discounts = args.gamma * ~steps.done
+    carry = discounts * args.gae_lambda * ratios.clamp(max=args.c_clip)
+    for t in reversed(range(values.shape[-1] - 1)):
+        corrections[..., t] += carry[..., t] * corrections[..., t + 1]
+    return values + corrections, deltas + discounts * nn.functional.pad(corrections[..., 1:], (0, 1))
+
+
+def appo_loss(agent: Agent, batch: Unrolls, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss and its parts. The targets come from the same forward pass, so they are never stale. The policy
+    maximises one of
+
+        APPO:    min(ratio * advantage, clip(ratio, 1 - clip_coef, 1 + clip_coef) * advantage)
+        IMPALA:  rho * advantage * log probability(action), with no gradient through rho
+    """
+    log_policy, values = (x.unflatten(0, batch.actions.shape) for x in agent(batch.obs.flatten(0, 1)))
+    log_probs = pick(log_policy, batch.actions)
+    ratio = (log_probs - batch.log_probs).exp()
+    with torch.no_grad():
+        estimates = agent.value_norm.inverse(values)
+        following = torch.cat([estimates[:, 1:], batch.next_values[:, -1:]], 1)
+        returns, advantages = vtrace(ratio, estimates, following.where(~batch.done, batch.next_values), batch, args)
+        unexplained = (returns - estimates).var(False) / (returns.var(False) + 1e-8)
+        if args.norm_adv:
+            advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+
+    if args.ppo_clip:
+        clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+        policy_loss = -torch.min(ratio * advantages, clipped_ratio * advantages).mean()
+    else:
+        policy_loss = -(ratio.detach().clamp(max=args.rho_clip) * advantages * log_probs).mean()
+    value_loss = 0.5 * nn.functional.mse_loss(values, agent.value_norm(returns))
+    entropy = -(log_policy.exp() * log_policy).sum(-1).mean()
+
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    parts = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "ratio": ratio}
+    return loss, parts | {"explained_variance": 1 - unexplained}
+
+
+class FlatAdam(torch.optim.Adam):
+    """Adam with gradient clipping, on all of a module's parameters as one vector.
+
+    A small network's cost is the number of tensor operations, not their size. The parameters become views of
+    that vector, so move the module to its device first.
+    """
+
+    def __init__(self, module: nn.Module, lr: float, max_grad_norm: float) -> None:
+        self.parameters = [p for p in module.parameters() if p.requires_grad]
+        self.flat = nn.utils.parameters_to_vector(self.parameters).detach()
+        self.max_grad_norm = max_grad_norm
+        nn.utils.vector_to_parameters(self.flat, self.parameters)
+        super().__init__([self.flat], lr=lr, eps=1e-5, fused=True)
+
+    def minimise(self, loss: Tensor) -> Tensor:
+        """Take one step down the gradient, and return the gradient's norm before clipping."""
+        grad = torch.cat([g.flatten() for g in torch.autograd.grad(loss, self.parameters, materialize_grads=True)])
+        norm = torch.linalg.vector_norm(grad)
+        self.flat.grad = grad * (self.max_grad_norm / norm).clamp(max=1)
+        self.step()
+        return norm
+
+
+class Actor:
+    """Plays with its own copy of the agent, and queues batches of unrolls for the learner."""
+
+    def __init__(self, agent: Agent, envs: "AsyncEnvs", run: "Run") -> None:
+        self.agent, self.envs, self.run, self.args = copy.deepcopy(agent), envs, run, run.args
+        self.batches: queue.Queue[tuple[Unrolls, Tally]] = queue.Queue(self.args.queue_size)
+        self.news: collections.deque[tuple[int, dict[str, Tensor]]] = collections.deque(maxlen=1)
+        self.version, self.waited = 0, 0.0
+
+    def publish(self, agent: Agent, version: int) -> None:
+        """Called by the learner. The actor takes the weights up between two steps."""
+        self.news.append((version, {name: tensor.clone() for name, tensor in agent.state_dict().items()}))
+
+    def act(self, obs: np.ndarray) -> list[np.ndarray]:
+        if self.news:
+            self.version, weights = self.news.pop()
+            self.agent.load_state_dict(weights)
+        frames = self.envs.spaces.to_frames(obs)
+        noise = torch.randn(len(obs), self.envs.spaces.action_size)
+        outputs = self.agent.act(frames.to(self.run.device), noise.to(self.run.device))
+        return [x.cpu().numpy() for x in (frames, *outputs)]
+
+    def unrolls(self, threads: "Threads") -> Iterator[tuple[list[np.ndarray], list[tuple[int, float, int]]]]:
+        """Each environment's unroll as it fills up, with the games that ended in it."""
+        columns = [column.numpy() for column in empty_unrolls(self.args, self.envs.spaces)]  # NumPy indexes faster
+        step = np.zeros(self.args.num_envs, int)
+        while True:
+            threads.check()
+            with self.run.timer("simulator"):
+                ids, obs, rewards, terminated, done, real = self.envs.receive()
+            with self.run.timer("inference"):
+                frames, actions, log_probs, values = self.act(obs)
+                self.envs.send(self.envs.spaces.to_bounds(actions), ids)
+
+            moved = ids[real]  # these frames complete the step before
+            for column, rows in zip(columns[5:], (values, rewards, terminated, done)):
+                column[moved, step[moved]] = rows[real]
+            step[moved] += 1
+            for i in moved[step[moved] == self.args.num_steps]:
+                yield [column[i].copy() for column in columns], self.envs.take_episodes(i)
+                step[i] = 0
+            # They also begin the next. An episode's last frame does not, and the reset will overwrite it.
+            for column, chosen in zip(columns[:5], (frames, actions, log_probs, values, self.version)):
+                column[ids, step[ids]] = chosen
+
+    @torch.no_grad()
+    def play(self, threads: "Threads") -> None:
+        unrolls, tally = [], Tally()
+        for unroll, episodes in self.unrolls(threads):
+            unrolls.append(unroll)
+            tally.add(self.args.num_steps, episodes)
+            if len(unrolls) == self.args.num_envs:
+                batch = Unrolls(*(torch.from_numpy(np.stack(column)) for column in zip(*unrolls)))
+                start = time.perf_counter()
+                threads.wait(self.batches.put, (batch, tally))
+                self.waited += time.perf_counter() - start
+                unrolls, tally = [], Tally()
+
+
+def learn(loss_fn: Callable[[Unrolls], Any], optimizer: FlatAdam, batch: Unrolls, args: Args) -> dict[str, Tensor]:
+    """One epoch of gradient steps. The metrics are its last minibatch's, and stay on the device."""
+    for rows in torch.randperm(args.num_envs, device=batch.obs.device).tensor_split(args.num_minibatches):
+        loss, parts = loss_fn(Unrolls(*(column.index_select(0, rows) for column in batch)))
+        grad_norm = optimizer.minimise(loss)
+    ratio = parts.pop("ratio").detach()
+    return parts | {
+        "old_approx_kl": -ratio.log().mean(),
+        "approx_kl": (ratio - 1 - ratio.log()).mean(),
+        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+        "grad_norm": grad_norm,
+    }
+
+
+def train(args: Args) -> Path:
+    """Train, or go on training, and return the run directory."""
+    spaces = read_spaces(args)
+    device = set_up_torch(args)
+    agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
+    first_rate = cast(float, args.learning_rate)
+    optimizer = FlatAdam(agent, first_rate, args.max_grad_norm)
+    half = replace(args, num_threads=max(1, count_threads(args) // 2))  # the simulator needs the other cores
+    use_threads(half, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
+    loss_fn = maybe_compile(lambda batch: appo_loss(agent, batch, args), args)
+
+    state = {"agent": agent, "optimizer": optimizer}
+    with Run(args, spaces, device, state, atari_protocol=atari_protocol(args), precision=str(agent.dtype)) as run:
+        if run.finished:
+            return run.dir
+        if device.type == "cpu" and args.preset != "cpu":
+            print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
+        seeds = derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)
+        with AsyncEnvs(args, spaces, seeds) as envs, Threads() as threads:
+            actor, version, waited, started_at = Actor(agent, envs, run), 0, 0.0, time.perf_counter()
+            threads.start(actor.play, threads)
+            while run.global_step < run.total_steps:
+                progress = run.global_step / run.total_steps
+                learning_rate = first_rate * (1 - progress if args.anneal_lr else 1)
+                optimizer.param_groups[0]["lr"] = learning_rate
+
+                depth, start = actor.batches.qsize(), time.perf_counter()
+                batch, tally = threads.wait(actor.batches.get)
+                waited += time.perf_counter() - start
+                lag = version - batch.versions.double().mean().item()
+                with run.timer("update"):
+                    batch = Unrolls(*(column.to(device) for column in batch))
+                    returns, _ = vtrace(torch.ones_like(batch.values), batch.values, batch.next_values, batch, args)
+                    agent.value_norm.update(returns.flatten())  # the actor's estimates are close enough for a scale
+                    for _ in range(args.update_epochs):
+                        losses = learn(loss_fn, optimizer, batch, args)
+                        version += args.num_minibatches
+                        if args.target_kl is not None and losses["approx_kl"] > args.target_kl:
+                            break
+                    if args.norm_pixels:
+                        agent.obs_norm.update(batch.obs.flatten(0, 1))
+                    metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
+                    actor.publish(agent, version)
+
+                elapsed = time.perf_counter() - started_at
+                metrics |= {
+                    "charts/learning_rate": learning_rate,
+                    "charts/policy_lag": lag,
+                    "charts/queue_depth": depth,
+                }
+                metrics |= {"charts/actor_waiting": actor.waited / elapsed, "charts/learner_waiting": waited / elapsed}
+                run.log(cast(Envs, tally), metrics)
+        run.finish()
+    return run.dir
+
+
+def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., np.ndarray]:
+    """The saved policy, on the CPU: a batch of raw observations in, allowed actions out."""
+    checkpoint = load_checkpoint(Path(run_dir))
+    spaces = Spaces(**checkpoint["spaces"])
+    agent = Agent(Args(**load_config(Path(run_dir))["args"]), spaces)
+    agent.load_state_dict(checkpoint["agent"])
+
+    @torch.no_grad()
+    def policy(obs: Any, episode_start: np.ndarray | None = None) -> np.ndarray:
+        noise = (torch.zeros if deterministic else torch.randn)(len(obs), spaces.action_size)
+        return spaces.to_bounds(agent.act(spaces.to_frames(obs), noise)[0].numpy())
+
+    return policy
+
+
+# ---- plumbing: environments, the run directory, evaluation and the command line. No algorithm below. ----
+
+MAX_FRAME_BYTES = 2**33
+MAX_EVAL_STEPS = 50_000  # cuts an episode that never ends
+MAX_VIDEO_FRAMES = 600  # without a GPU, MuJoCo draws about ten a second
+# Flags that a resumed run may change, because they do not affect what is learned.
+FREE_FLAGS = (
+    "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds "
+    "eval_episodes capture_video exp_name track wandb_project_name wandb_entity tensorboard"
+).split()
+SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
+
+
+class UsageError(ValueError):
+    """The request cannot be met as it stands. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run failed, and a traceback would not help. Exit status 1."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, rule: str, holds: Callable[[Any], bool], names: str) -> None:
+    for name in names.split():
+        if (value := getattr(args, name)) is not None and not holds(value):
+            raise UsageError(f"{flag(name)} must be {rule}, not {value!r}.")
+
+
+def check_args(args: Args) -> None:
+    """Convert and check the flags that every script has."""
+    try:
+        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
+        args.env_kwargs = {
+            **json.loads(text, parse_constant={"Infinity": math.inf, "-Infinity": -math.inf}.__getitem__)
+        }
+    except (ValueError, TypeError, KeyError):
+        example = '{"terminate_when_unhealthy": false}'
+        raise UsageError(f"--env-kwargs must be a JSON object such as '{example}', not {args.env_kwargs!r}.") from None
+    require(args, "finite", lambda x: not isinstance(x, float) or math.isfinite(x), " ".join(vars(args)))
+    require(args, "at least 0", lambda x: x >= 0, "seed eval_episodes checkpoint_seconds")
+    require(args, "at least 1", lambda x: x >= 1, "total_timesteps num_envs num_threads")
+    require(args, "at most 16384", lambda x: x <= 16384, "num_envs num_threads")
+    args.total_timesteps = math.ceil(args.total_timesteps)
+
+
+def derive_seeds(*purpose: int | str, n: int = 1) -> list[int]:
+    """Unrelated seeds. The usual seed + i would give runs 1 and 2 nearly the same environments."""
+    return random.Random(repr(purpose)).sample(range(2**31), n)
+
+
+def seed_globals(*purpose: int | str) -> None:
+    for seed_fn in (random.seed, np.random.seed, torch.manual_seed):
+        seed_fn(derive_seeds(*purpose)[0])
+
+
+def count_threads(args: Args) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return args.num_threads or cores
+
+
+def set_up_torch(args: Args) -> torch.device:
+    seed_globals(args.seed)
+    torch.set_num_threads(1)  # so that the initial weights do not depend on the machine's size
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def use_threads(args: Args, work: int) -> None:
+    """Threads slow small tensors down, so torch gets one per ten million multiplications in a forward pass."""
+    torch.set_num_threads(min(count_threads(args), max(1, work // 10**7)))
+
+
+def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
+    """bfloat16 needs no loss scaling, but is slower than float32 on hardware that has to emulate it."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if (native if args.mixed_precision is None else args.mixed_precision) else torch.float32
+
+
+def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    """Compile a function that draws no noise and steps no optimizer, which a CUDA graph would freeze."""
+    on_gpu = args.cuda and torch.cuda.is_available()
+    if not (on_gpu if args.compile is None else args.compile):
+        return function
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device="cuda" if on_gpu else "cpu"))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"torch.compile fails here ({cause}). Install a C++ compiler or pass --no-compile.") from error
+    compiled = torch.compile(function, mode="reduce-overhead" if on_gpu else None, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()  # the graph may now overwrite its previous outputs
+        outputs = compiled(*inputs)
+        return outputs.clone() if isinstance(outputs, Tensor) else outputs  # a rollout keeps its actions
+
+    return call
+
+
+@dataclass
+class Spaces:
+    """Translates between the environment's spaces and the network's. Saved, so a policy loads without its task."""
+
+    obs_shape: list[int]
+    height_axis: int  # in that shape. The width follows it, and all other axes count as channels.
+    frame_size: int
+    action_size: int
+    action_start: int
+
+    def __post_init__(self) -> None:
+        self.obs_size, pixels = math.prod(self.obs_shape), self.obs_shape[self.height_axis : self.height_axis + 2]
+        self.frame_shape = self.frame_size, self.frame_size, self.obs_size // math.prod(pixels)
+
+    def to_frames(self, obs: Any, device: torch.device | None = None) -> Tensor:
+        """A batch of observations as uint8 [batch, height, width, channels], scaled to the preset's size."""
+        obs, axis = np.asarray(obs), self.height_axis + 1
+        if obs.dtype != np.uint8 or list(obs.shape[1:]) != self.obs_shape:
+            raise UsageError(f"expected a batch of uint8 {tuple(self.obs_shape)}, not {obs.dtype} {obs.shape}.")
+        frames = torch.from_numpy(np.require(obs, requirements=["C", "W"])).movedim((axis, axis + 1), (1, 2))
+        frames = frames.reshape(*frames.shape[:3], -1)
+        if frames.shape[1:3] != (size := self.frame_shape[:2]):
+            frames = nn.functional.interpolate(frames.movedim(3, 1), size, mode="bilinear", antialias=True)
+            frames = frames.movedim(1, 3)
+        if device and device.type == "cuda":
+            frames = frames.pin_memory().to(device, non_blocking=True)
+        return frames.contiguous()
+
+    def to_bounds(self, actions: np.ndarray) -> np.ndarray:
+        return actions + self.action_start
+
+
+def find_height_axis(shape: Sequence[int]) -> int:
+    """Of three axes, two equal neighbours are the sides, or else the channels are the shorter end."""
+    if len(shape) != 3:
+        return len(shape) // 4  # [height, width], or a stack of colour frames, [stack, height, width, colour]
+    return int(shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2]))
+
+
+def read_spaces(args: Args) -> Spaces:
+    """Look at one environment, and refuse what this script cannot train."""
+    with contextlib.closing(make_vector_env(args, seeds=[0])) as env:
+        observations, actions = env.single_observation_space, env.single_action_space
+        if backend(args.env_id) == "envpool" and env.config["max_num_players"] > 1:
+            raise UsageError(f"{args.env_id} has several players. Wrap it as a Gymnasium environment for one.")
+    shape = list(observations.shape or [])
+    if not isinstance(observations, gym.spaces.Box) or observations.dtype != np.uint8 or not 2 <= len(shape) <= 4:
+        other = "ppo_continuous.py" if isinstance(actions, gym.spaces.Box) else "ppo_discrete.py"
+        raise UsageError(
+            f"observations must be one uint8 image, not {observations}. Convert them in a wrapper, "
+            f"or for vectors use {other}."
+        )
+    if not isinstance(actions, gym.spaces.Discrete):
+        raise UsageError(f"with images, actions must be Discrete, not {actions}. Convert them in a wrapper.")
+    spaces = Spaces(shape, find_height_axis(shape), PRESETS[args.preset].frame_size, int(actions.n), int(actions.start))
+    if (size := args.batch_size * math.prod(spaces.frame_shape)) > MAX_FRAME_BYTES:
+        raise UsageError(
+            f"a rollout would take {size / 2**30:,.1f} GiB, and the limit is {MAX_FRAME_BYTES / 2**30:g} GiB. "
+            "Lower --num-envs or --num-steps."
+        )
+    return spaces
+
+
+def import_envpool() -> Any:
+    """In envpool 1.2.5, MuJoCo can only render if EGL was loaded first."""
+    if sys.platform == "linux" and "envpool" not in sys.modules:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
+    return importlib.import_module("envpool")
+
+
+@functools.cache
+def find_game(env_id: str) -> tuple[str, float] | None:
+    """For an Atari game, envpool's id and the chance of a sticky action that the given id stands for."""
+    envpool = import_envpool()
+    names = {r"(\w+)-v5": 0.0, r"ALE/(\w+)-v5": 0.25, r"(\w+)NoFrameskip-v4": 0.0, r"(\w+)NoFrameskip-v0": 0.25}
+    for pattern, sticky in names.items():
+        if (match := re.fullmatch(pattern, env_id)) and (game := f"{match[1]}-v5") in envpool.list_all_envs():
+            return (game, sticky) if "noop_max" in envpool.make_spec(game).config._fields else None
+    return None
+
+
+def atari_protocol(args: Args) -> dict[str, Any] | None:
+    """envpool's arguments for an Atari game, with --env-kwargs laid over the standard ones."""
+    if (game := find_game(args.env_id)) is None:
+        return None
+    size = PRESETS[args.preset].frame_size
+    protocol: dict[str, Any] = dict(task_id=game[0], repeat_action_probability=game[1], full_action_space=False)
+    protocol |= dict(img_height=size, img_width=size, stack_num=STACKED_FRAMES, frame_skip=4, noop_max=30)
+    protocol |= dict(use_fire_reset=True, episodic_life=True, reward_clip=True, max_episode_steps=27_000)
+    protocol |= args.env_kwargs
+    for name in ("stack_num", "frame_skip", "noop_max", "img_height", "img_width"):  # envpool would crash or hang
+        if not isinstance(value := protocol[name], int) or value < 1:
+            raise UsageError(f"{name} in --env-kwargs must be a whole number of at least 1, not {value!r}.")
+    return protocol
+
+
+def backend(env_id: str) -> str:
+    return "envpool" if find_game(env_id) or env_id in import_envpool().list_all_envs() else "gymnasium"
+
+
+def make_vector_env(args: Args, seeds: list[int], render: bool = False) -> Any:
+    ours = "num_envs batch_size num_threads seed env_seed env_type max_num_players render_mode vectorization_mode"
+    if taken := sorted(args.env_kwargs.keys() & [*ours.split(), "task_id"]):
+        raise UsageError(f"the script sets {taken[0]!r} itself. Remove it from --env-kwargs, and see --help.")
+    kwargs: dict[str, Any] = {**args.env_kwargs, "num_envs": len(seeds)} | (
+        {"render_mode": "rgb_array"} if render else {}
+    )
+    envpool = import_envpool()
+    if backend(args.env_id) == "envpool":
+        threads = min(count_threads(args), len(seeds))
+        kwargs |= atari_protocol(args) or {"task_id": args.env_id}
+        try:
+            return envpool.make_gymnasium(env_seed=seeds, num_threads=threads, **kwargs)
+        except (TypeError, ValueError, AssertionError) as error:
+            known = envpool.make_spec(kwargs["task_id"]).config._asdict()
+            known = {key: known[key] for key in list(known)[list(known).index("max_episode_steps") :]}
+            raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {known}.") from error
+
+    module, _, name = args.env_id.rpartition(":")
+    if module and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if module:
+            if not all(part.isidentifier() for part in module.split(".")):
+                raise UsageError(f"{module!r} is not a module name. Write --env-id as my_module:MyEnv-v0.")
+            importlib.import_module(module)
+        if name not in gym.registry:
+            near = difflib.get_close_matches(name, {*gym.registry, *envpool.list_all_envs()}, n=3, cutoff=0.5)
+            hint = f"Did you mean {' or '.join(near)}? " if near else ""
+            raise UsageError(f"there is no environment {name!r}. {hint}Name your own as my_module:MyEnv-v0.")
+        spec = gym.registry[name]
+        if spec.vector_entry_point and not (args.subprocess_envs and spec.entry_point):
+            return gym.make_vec(spec, vectorization_mode="vector_entry_point", **kwargs)
+        mode = "async" if args.subprocess_envs else "sync"
+        return gym.make_vec(spec, vectorization_mode=mode, vector_kwargs={"autoreset_mode": "Disabled"}, **kwargs)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # an import inside the user's module
+        raise UsageError(f"there is no module {module!r}. Install it, or run from the folder that holds it.") from error
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"{name} needs another package: {error}") from error
+    except TypeError as error:
+        match = re.search("unexpected keyword argument '(.*?)'", str(error))
+        if not match or match[1] not in args.env_kwargs:
+            raise
+        raise UsageError(f"{name} takes no {match[1]!r}. Correct it in --env-kwargs, or remove it.") from error
+
+
+class Envs:
+    """envpool or Gymnasium behind one `step`. After it, `obs` is what to act on next, resets included.
+
+    On Atari, `step` returns what the agent learns from: clipped rewards, and an end at each lost life.
+    `points`, `game_over` and `episodes` tell what a player would see.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, seeds: list[int], render: bool = False) -> None:
+        self.spaces, self.is_pool, self.is_atari = spaces, backend(args.env_id) == "envpool", find_game(args.env_id)
+        self.env = make_vector_env(args, seeds, render)
+        self.autoreset = gym.vector.AutoresetMode(self.env.metadata.get("autoreset_mode", "NextStep")).value
+        takes_list = isinstance(self.env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+        self.obs = self.env.reset(seed=None if self.is_pool else seeds if takes_list else seeds[0])[0]
+        self.real = np.ones(len(seeds), bool)  # false where the coming step only resets
+        self.returns, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        self.steps = 0  # with `episodes`, what `Run.log` has not taken yet
+        self.episodes: list[tuple[int, float, int]] = []  # the step at which it ended, return, length
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return (next_obs, reward, terminated, done, real). Where an episode ended, `next_obs` is its last frame."""
+        next_obs, rewards, terminated, truncated, info = self.env.step(actions)
+        if not np.isfinite(rewards).all():
+            raise RunError("non-finite reward. Look for NaN or overflow in the environment.")
+        self.obs, real, done = next_obs, self.real, np.logical_or(terminated, truncated)
+        outcome = np.array(rewards, np.float32), np.array(terminated, bool), done, real
+        self.points = (info["reward"] if self.is_atari else rewards) * real
+        self.game_over = np.logical_or(info["terminated"], truncated) if self.is_atari else done
+        self.real = np.ones_like(real)
+        if done.any():
+            ids, next_obs = np.flatnonzero(done), next_obs.copy()
+            if self.is_pool:  # its next step would only reset, so take that step now
+                self.obs[ids], *_, after = self.env.step(actions[ids], ids)
+                if self.is_atari:  # a game can also run out during the no-ops that follow a lost life
+                    self.game_over[ids] |= after["lives"] > info["lives"][ids]
+            elif self.autoreset == "Disabled":
+                self.obs = self.env.reset(options={"reset_mask": done.copy()})[0]
+            elif self.autoreset == "SameStep":
+                next_obs[ids] = np.stack(info["final_obs"][ids])
+            elif done.all():
+                self.obs = self.env.step(actions)[0]
+            else:  # no way to reset some rows and hold the others still
+                self.real = ~done
+        self.steps += int(np.count_nonzero(real))
+        self.returns += self.points
+        self.lengths += real
+        for i in np.flatnonzero(self.game_over):
+            self.episodes.append((self.steps, float(self.returns[i]), int(self.lengths[i])))
+            self.returns[i], self.lengths[i] = 0, 0
+        return next_obs, *outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type and isinstance(self.env, gym.vector.AsyncVectorEnv):
+            self.env.closed = True  # a polite close would wait for workers that are busy or dead
+            for process in self.env.processes:
+                process.kill()
+        else:
+            self.env.close()
+        del self.env  # envpool's threads end with the last reference
+
+
+class AsyncEnvs:
+    """envpool's asynchronous mode: `receive` returns the half of the environments that were ready first.
+
+    A row is `real` if it is the outcome of the last action sent, and otherwise an episode's first frame. The action
+    that answers an episode's last frame is ignored. Gymnasium environments step together, but are presented alike.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, seeds: list[int]) -> None:
+        self.spaces, self.is_atari, count = spaces, find_game(args.env_id), len(seeds)
+        self.returns, self.lengths, self.steps, self.lives = np.zeros(count), *np.zeros((3, count), int)
+        self.episodes: list[list[tuple[int, float, int]]] = [[] for _ in seeds]
+        self.resetting = np.ones(count, bool)  # true where the next row will be a first frame
+        self.pool: Any = None
+        if backend(args.env_id) == "envpool":
+            task = atari_protocol(args) or {"task_id": args.env_id, **args.env_kwargs}
+            sizes = dict(num_envs=count, batch_size=max(1, count // 2), num_threads=min(count_threads(args), count))
+            self.pool = import_envpool().make_gymnasium(env_seed=seeds, **sizes, **task)
+            self.pool.async_reset()
+        else:
+            self.envs, self.actions = Envs(args, spaces, seeds), np.zeros(count, int)
+
+    def receive(self) -> tuple[np.ndarray, ...]:
+        """Return (ids, obs, reward, terminated, done, real). Every id must get an action before the next call."""
+        arrival = self.from_gymnasium() if self.pool is None else self.from_pool()
+        ids, obs, rewards, terminated, done, real, points, game_over = arrival
+        self.returns[ids] += points * real
+        self.lengths[ids] += real
+        self.steps[ids] += real
+        for i in ids[game_over & (self.lengths[ids] > 0)]:
+            self.episodes[i].append((int(self.steps[i]), float(self.returns[i]), int(self.lengths[i])))
+            self.returns[i], self.lengths[i] = 0, 0
+        return ids, obs, rewards, terminated, done, real
+
+    def from_pool(self) -> tuple[np.ndarray, ...]:
+        obs, rewards, terminated, truncated, info = self.pool.recv()
+        ids, done = info["env_id"], terminated | truncated
+        real, points, game_over = ~self.resetting[ids], rewards, done
+        if self.is_atari:  # a game can also run out during the no-ops that follow a lost life
+            restarted = info["lives"] > self.lives[ids]
+            points, game_over = info["reward"], np.where(real, np.logical_or(info["terminated"], truncated), restarted)
+            self.lives[ids] = info["lives"]
+        self.resetting[ids] = done
+        return ids, obs, rewards, terminated, done, real, points, game_over
+
+    def from_gymnasium(self) -> tuple[np.ndarray, ...]:
+        if len(ids := np.flatnonzero(self.resetting)):
+            self.resetting[:], no = False, np.zeros(len(ids), bool)
+            return ids, self.envs.obs[ids], np.zeros(len(ids)), no, no, no, np.zeros(len(ids)), no
+        obs, rewards, terminated, done, real = self.envs.step(self.actions.copy())
+        self.resetting = done & self.envs.real
+        self.envs.episodes.clear()
+        return np.arange(len(obs)), obs, rewards, terminated, done, real, self.envs.points, done
+
+    def send(self, actions: np.ndarray, ids: np.ndarray) -> None:
+        if self.pool is None:
+            self.actions[ids] = actions
+        else:
+            self.pool.send(actions, ids)
+
+    def take_episodes(self, i: int) -> list[tuple[int, float, int]]:
+        episodes, self.episodes[i], self.steps[i] = self.episodes[i], [], 0
+        return episodes
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self.pool is None:
+            self.envs.__exit__(error_type)
+        self.pool = None  # envpool's threads end with the last reference
+
+
+class StoppedError(Exception):
+    """Raised in a waiting thread when the run is ending, to unwind it."""
+
+
+class Threads:
+    """Threads that end together. When one raises, all stop, and the `with` block raises the same exception."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self.threads: list[threading.Thread] = []
+        self.errors: list[BaseException] = []
+
+    def start(self, function: Callable[..., None], *inputs: Any) -> None:
+        def guarded() -> None:
+            try:
+                function(*inputs)
+            except StoppedError:
+                pass
+            except BaseException as error:
+                self.errors.append(error)
+                self.stopping.set()
+
+        thread = threading.Thread(target=guarded, name=function.__name__, daemon=True)
+        thread.start()
+        self.threads.append(thread)
+
+    def check(self) -> None:
+        if self.stopping.is_set():
+            raise StoppedError
+
+    def wait(self, operation: Callable[..., Any], *inputs: Any) -> Any:
+        """A queue's `get` or `put`, which gives up when the run is ending."""
+        while True:
+            self.check()
+            with contextlib.suppress(queue.Empty, queue.Full):
+                return operation(*inputs, timeout=0.1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        self.stopping.set()
+        deadline = time.perf_counter() + 4  # an environment that is stuck must not keep the run from saving
+        for thread in self.threads:
+            thread.join(max(0, deadline - time.perf_counter()))
+        if self.errors and not isinstance(error, SystemExit):
+            raise self.errors[0] from self.errors[0].__cause__
+
+
+@dataclass
+class Tally:
+    """What `Run.log` reads from `Envs`, for steps that have since waited in a queue."""
+
+    steps: int = 0
+    episodes: list[tuple[int, float, int]] = field(default_factory=list)
+
+    def add(self, steps: int, episodes: list[tuple[int, float, int]]) -> None:
+        self.episodes += [(self.steps + step, points, length) for step, points, length in episodes]
+        self.steps += steps
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file so that a crash or a full disk leaves the old one whole."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_config(run_dir: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((run_dir / "config.json").read_bytes())
+        if config["format"] != 1 or not isinstance(config["args"], dict):
+            raise ValueError(f"format {config['format']}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{run_dir} has no readable config.json of format 1 ({error}). Check the path.") from error
+    return dict(config)
+
+
+def load_checkpoint(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / "checkpoint.pt"
+    if not path.exists():
+        raise UsageError(f"{run_dir} has no checkpoint.pt. Wait for the first save, or train with --save-model.")
+    try:
+        with path.open("rb") as file:
+            if zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+                raise ValueError("wrong checksum")
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        if "progress" not in checkpoint:
+            raise ValueError("not a checkpoint")
+        return dict(checkpoint)
+    except Exception as error:
+        raise RunError(f"{path} is damaged. Restore a copy, or delete it to train from the start.") from error
+
+
+class Tracker:
+    """Weights & Biases, which may fail at any moment without ending the run."""
+
+    def __init__(self, args: Args, run_dir: Path, config: dict[str, Any]) -> None:
+        self.run: Any = None
+        if not args.track:
+            return
+        with self.guard():
+            import wandb
+
+            mode: Any = wandb.setup().settings.mode
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                print("W&B has no login, so it logs offline. To upload later: `wandb login`, then `wandb sync`.")
+                mode = "offline"
+            self.run = wandb.init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                id=config["wandb_id"],
+                resume="allow" if mode == "online" else None,
+                name=f"{args.env_id}__{args.exp_name}__{args.seed}",
+                group=os.environ.get("WANDB_RUN_GROUP", args.exp_name),
+                config=config["args"] | {key: config[key] for key in config if key not in ("args", "wandb_id")},
+                dir=run_dir,
+                mode=mode,
+                settings=wandb.Settings(console="off", quiet=True, finish_timeout=60),
+            )
+            self.run.define_metric("*", step_metric="global_step")
+            self.run.log_code(str(run_dir), "source-" + config["source_sha256"][:12])
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            print(f"W&B failed ({error}). The run goes on, with its logs in metrics.jsonl.", file=sys.stderr)
+            self.run = None
+
+    def log(self, row: dict[str, Any], video: Path | None = None) -> None:
+        if self.run:
+            with self.guard():
+                self.run.log(row | ({"video": sys.modules["wandb"].Video(str(video), format="mp4")} if video else {}))
+
+    def close(self, failed: bool) -> None:
+        if self.run:
+            with self.guard():
+                self.run.finish(exit_code=int(failed))
+
+
+class Run:
+    """The run directory, logs, progress bar, checkpoints and signals. Entering it restores `state`, if saved.
+
+    `facts` are whatever else defines the run, to be printed and recorded.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, device: torch.device, state: dict[str, Any], **facts: Any) -> None:
+        self.args, self.spaces, self.device, self.state = args, spaces, device, state
+        self.facts = {name: fact for name, fact in facts.items() if fact is not None}
+        name = re.sub(r"[^\w.-]+", "_", f"{args.env_id[-60:]}__{args.exp_name[:40]}__{args.seed}")
+        self.dir = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+        self.total_steps = -(-args.total_timesteps // args.batch_size) * args.batch_size
+        self.global_step = 0
+        self.progress: dict[str, Any] = dict(global_step=0, wall_time=0.0, log_bytes=0, late_sum=0.0, late_count=0)
+        self.seconds = {"simulator": 0.0, "inference": 0.0, "update": 0.0}
+        self.episodes: list[tuple[float, int]] = []  # since the last row of the log
+        self.snapshot: dict[str, Any] | None = None  # the state at that row, which a signal saves
+        self.cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self.cleanup:
+            try:
+                config = self.claim_directory()
+            except filelock.Timeout:
+                raise UsageError(f"{self.dir} is in use by another run. Stop it, or pass another --run-dir.") from None
+            except OSError as error:
+                raise UsageError(f"cannot write to {self.dir} ({error.strerror}). Pass another --run-dir.") from error
+            if self.finished:
+                print(f"{self.dir} is already finished. To train again, pass another --run-dir.")
+            else:
+                self.restore()
+                self.open_logs(config)
+            self.cleanup = self.cleanup.pop_all()
+        return self
+
+    def claim_directory(self) -> dict[str, Any]:
+        """Lock the directory, and record this run in it or check that it holds this run."""
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if not (self.dir / "result.json").exists():
+            self.cleanup.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        config: dict[str, Any] = {
+            "format": 1,
+            "args": json.loads(json.dumps(asdict(self.args), default=str)),
+            "backend": backend(self.args.env_id),
+            "device": self.device.type,
+            "threads": count_threads(self.args),
+            **self.facts,
+            "versions": {name: importlib.metadata.version(name) for name in ("torch", "numpy", "envpool", "gymnasium")},
+            "source_sha256": hashlib.sha256(SOURCE).hexdigest(),
+            "wandb_id": uuid.uuid4().hex[:12],
+        }
+        if any((self.dir / name).exists() for name in "config.json script.py metrics.jsonl checkpoint.pt".split()):
+            stored = load_config(self.dir)
+            changes = [
+                f"{flag(name)} was {stored['args'].get(name)!r}, now {value!r}"
+                for name, value in config["args"].items()
+                if name not in FREE_FLAGS and stored["args"].get(name) != value
+            ]
+            changes += ["the script's source differs"] * (stored.get("source_sha256") != config["source_sha256"])
+            if changes:
+                raise UsageError(
+                    f"{self.dir} holds a different run: {'; '.join(changes)}. "
+                    f"To resume it, run {self.dir / 'script.py'} with the flags it had. Or pass another --run-dir."
+                )
+            config["wandb_id"] = stored["wandb_id"]
+        for name, content in (("config.json", json.dumps(config, indent=2).encode()), ("script.py", SOURCE)):
+            if not (self.dir / name).exists():
+                with replacing(self.dir / name) as file:
+                    file.write(content)
+        self.finished = (self.dir / "result.json").exists()
+        return config
+
+    def restore(self) -> None:
+        self.resumed = (self.dir / "checkpoint.pt").exists()
+        if self.resumed:
+            checkpoint = load_checkpoint(self.dir)
+            for name, item in self.state.items():
+                item.load_state_dict(checkpoint[name])
+            self.progress, self.seconds = checkpoint["progress"], checkpoint["seconds"]
+            self.global_step = self.progress["global_step"]
+            seed_globals(self.args.seed, self.global_step)
+
+    def open_logs(self, config: dict[str, Any]) -> None:
+        args, enter = self.args, self.cleanup.enter_context
+        rounded = f" ({args.total_timesteps:,} rounded up to whole batches of {args.batch_size:,})"
+        print(f"{args.env_id} | backend {config['backend']} | device {self.device} | threads {config['threads']}")
+        for name, fact in self.facts.items():
+            print(name.replace("_", " "), json.dumps(fact))
+        print(f"budget {self.total_steps:,} steps" + rounded * (self.total_steps != args.total_timesteps))
+        print(f"run directory {self.dir}" + f" (resuming at step {self.global_step:,})" * self.resumed, flush=True)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        self.log_file = enter((self.dir / "metrics.jsonl").open("ab", buffering=0))
+        # Rows after the checkpoint describe steps that are about to be taken again.
+        self.log_file.truncate(min(self.progress["log_bytes"], self.log_file.tell()))
+        self.writer = None
+        if args.tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError as error:
+                raise UsageError("--tensorboard needs another package: pip install tensorboard") from error
+            self.writer = enter(SummaryWriter(str(self.dir), purge_step=self.global_step + 1))
+        self.tracker = Tracker(args, self.dir, config)
+        self.cleanup.push(lambda error_type, *_: self.tracker.close(failed=error_type is not None))
+        pause = 0.25 if sys.stderr.isatty() else 30
+        self.bar = tqdm(total=self.total_steps, initial=self.global_step, unit=" steps", unit_scale=True, miniters=1)
+        enter(self.bar).mininterval = pause
+        self.saved_at = time.perf_counter()
+        self.started_at = self.saved_at - self.progress["wall_time"]
+
+    def interrupt(self, number: int, _frame: object) -> None:
+        for other in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(other, signal.SIG_IGN)  # a second one must not cut the save short
+        raise SystemExit(128 + number)
+
+    @contextlib.contextmanager
+    def timer(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - start
+
+    def log(self, envs: Envs, metrics: dict[str, float]) -> None:
+        """Count the steps taken since the last call, write a row of the log, and save when it is time."""
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(f"non-finite loss after step {self.global_step:,} ({broken[0]}). Lower --learning-rate.")
+        for step, episode_return, length in envs.episodes:
+            self.episodes.append((episode_return, length))
+            if self.global_step + step > 0.9 * self.total_steps:
+                self.progress["late_sum"] += episode_return
+                self.progress["late_count"] += 1
+        self.global_step += envs.steps
+        envs.steps, envs.episodes = 0, []
+        # Tiny batches share a row, so that a million steps never make more than 2,000.
+        next_row = self.progress["global_step"] + min(self.total_steps, 1_000_000) / 2000
+        if self.global_step < min(next_row, self.total_steps):
+            return
+
+        wall_time = time.perf_counter() - self.started_at
+        row = {"global_step": self.global_step, "wall_time": wall_time, "charts/SPS": self.global_step / wall_time}
+        row |= metrics | {f"time/{name}": seconds for name, seconds in self.seconds.items()}
+        if self.episodes:
+            returns, lengths = np.array(self.episodes).T
+            row["charts/episodes"] = len(returns)
+            row["charts/episodic_return"] = float(returns.mean())
+            row["charts/episodic_length"] = float(lengths.mean())
+            row["charts/average_reward"] = float((returns / lengths).mean())
+            self.bar.set_postfix_str(f"return {returns.mean():,.1f}", refresh=False)
+            self.episodes = []
+        with self.writing("metrics.jsonl"):
+            line = json.dumps(row).encode() + b"\n"
+            while line:  # a write to a nearly full disk can be short
+                line = line[self.log_file.write(line) :]
+        self.progress.update(global_step=self.global_step, wall_time=wall_time, log_bytes=self.log_file.tell())
+        state = {name: item.state_dict() for name, item in self.state.items()}
+        self.snapshot = copy.deepcopy(state | {"progress": self.progress, "seconds": self.seconds})
+        self.tracker.log(row)
+        if self.writer:
+            for name, value in row.items():
+                self.writer.add_scalar(name, value, self.global_step)
+        self.bar.update(self.global_step - self.bar.n)
+        if self.args.save_model and time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+            raise RunError(
+                f"cannot write {self.dir / name} ({error.__context__ or error}). "
+                f"Free some disk space, then resume with --run-dir {self.dir}"
+            ) from error
+
+    def save(self) -> None:
+        if self.snapshot:
+            with self.writing("checkpoint.pt"), replacing(self.dir / "checkpoint.pt") as file:
+                os.fsync(self.log_file.fileno())
+                torch.save(self.snapshot | {"spaces": asdict(self.spaces)}, file)
+        self.saved_at = time.perf_counter()
+
+    def finish(self) -> None:
+        """Save, evaluate, and write result.json, which marks the run as finished."""
+        self.bar.close()
+        self.save()
+        episodes, video, returns = self.args.eval_episodes, None, None
+        if self.args.capture_video:
+            try:
+                returns = evaluate(self.dir, episodes=max(episodes, 1), video=self.dir / "video.mp4")[:episodes]
+                video = self.dir / "video.mp4"
+            except Exception as error:  # one that has nothing to do with video comes back below
+                print(f"No video: {error}", file=sys.stderr)
+        if returns is None:
+            returns = evaluate(self.dir, episodes=episodes)
+        result = {name: self.progress[name] for name in ("global_step", "wall_time")}
+        count = self.progress["late_count"]
+        result |= {"train_return": self.progress["late_sum"] / count if count else None, "eval_returns": returns}
+        scores = {"train_return": result["train_return"], "eval_return": np.mean(returns) if returns else None}
+        self.tracker.log({"global_step": self.global_step, **scores}, video)
+        with self.writing("result.json"), replacing(self.dir / "result.json") as file:
+            file.write(json.dumps(result, indent=2).encode())
+        if not (self.args.save_model or self.resumed):
+            (self.dir / "checkpoint.pt").unlink()
+        print(" | ".join(f"{name} {'none' if x is None else f'{x:,.2f}'}" for name, x in scores.items()))
+
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if error_type is SystemExit and self.args.save_model:
+                self.bar.close()
+                self.save()
+                print(f"Stopped. To resume, run the same command with --run-dir {self.dir}", file=sys.stderr)
+        finally:
+            self.cleanup.__exit__(error_type, error, traceback)
+
+
+def render(envs: Envs) -> np.ndarray:
+    """A picture of the first environment."""
+    try:
+        if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "eglGetProcAddress"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
+        elif sys.platform == "linux" and "envpool.mujoco" in str(type(envs.env).__mro__):
+            raise RuntimeError("EGL was not loaded before envpool")  # drawing would end the process
+        frame: Any = (
+            envs.env.envs[0].render() if isinstance(envs.env, gym.vector.SyncVectorEnv) else envs.env.render()[0]
+        )
+        return np.ascontiguousarray(frame[: len(frame) // 2 * 2, : len(frame[0]) // 2 * 2])  # H.264 wants even sides
+    except Exception as error:
+        raise RunError(
+            f"cannot render ({error}). Your own environment must support render_mode='rgb_array'. MuJoCo needs "
+            "OpenGL; on Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri libopengl0"
+        ) from error
+
+
+def write_video(frames: list[np.ndarray], path: Path) -> None:
+    import av
+
+    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("h264", rate=30, height=frames[0].shape[0], width=frames[0].shape[1])
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode(None))
+
+
+def evaluate(
+    run_dir: str | Path,
+    *,
+    episodes: int = 10,
+    seed: int | None = None,
+    deterministic: bool = True,
+    env_kwargs: dict[str, Any] | None = None,
+    video: str | Path | None = None,
+) -> list[float]:
+    """The saved policy's returns. `env_kwargs` is laid over the run's own, and `video` is an mp4 file to write.
+
+    Each episode has an environment to itself: taking the first to finish would favour short ones. On Atari it is
+    a whole game, with FIRE pressed for the agent after each lost life. This seeds the global random generators.
+    """
+    policy = load_policy(run_dir, deterministic)
+    args, spaces = Args(**load_config(Path(run_dir))["args"]), Spaces(**load_checkpoint(Path(run_dir))["spaces"])
+    args.env_kwargs |= env_kwargs or {}
+    if (now := read_spaces(args)).obs_size != spaces.obs_size or now.action_size != spaces.action_size:
+        raise UsageError(f"--env-kwargs {args.env_kwargs} changes the spaces that the policy was trained on.")
+    seed = args.seed if seed is None else seed
+    seeds = derive_seeds(seed, "evaluate", n=episodes)
+    seed_globals(seed, "evaluate")
+    returns: list[float] = []
+    frames: list[np.ndarray] = []
+    for first in range(0, episodes, 32):
+        filming = video is not None and first == 0
+        with Envs(args, spaces, seeds[first : first + 32], render=filming) as envs:
+            running = np.ones(len(envs.obs), bool)
+            totals, start = np.zeros(len(running)), running.copy()
+            for _ in range(MAX_EVAL_STEPS):
+                if filming and running[0] and len(frames) < MAX_VIDEO_FRAMES:
+                    frames.append(render(envs))
+                _, _, _, done, real = envs.step(policy(envs.obs, start))
+                totals += envs.points * running
+                running &= ~envs.game_over
+                start = done | ~real
+                if not running.any():
+                    break
+            else:
+                print(f"An episode had not ended after {MAX_EVAL_STEPS:,} steps, and was cut there.", file=sys.stderr)
+        returns += totals.tolist()
+    if video is not None and frames:
+        write_video(frames, Path(video))
+    return returns
+
+
+def whole_number(words: list[str]) -> int:
+    with contextlib.suppress(ValueError):
+        if float(words[0]).is_integer():
+            return int(words[0]) if words[0].isdigit() else int(float(words[0]))
+    raise ValueError(f"must be a whole number such as 64 or 1e6, not {words[0]!r}.")
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """tyro's parser, taught 1e6, JSON, and every spelling of a boolean."""
+    spec, registry = tyro.constructors.PrimitiveConstructorSpec, tyro.constructors.ConstructorRegistry()
+    specs: dict[Any, Any] = {
+        int: spec(1, "INT", whole_number, lambda x: isinstance(x, int), lambda x: [str(x)]),
+        dict[str, Any]: spec(1, "JSON", lambda words: words[0], lambda _: True, lambda x: [json.dumps(x)]),
+    }
+    registry.primitive_rule(lambda info: specs.get(info.type))
+    booleans = {flag(name) for name, kind in get_type_hints(Args).items() if kind in (bool, bool | None)}
+    words, rewritten = list(sys.argv[1:] if argv is None else argv), []
+    while words:
+        word = words.pop(0)
+        name, _, value = word.replace("_", "-").partition("=")
+        if name in booleans:
+            value = value or (words.pop(0) if words and not words[0].startswith("-") else "True")
+            word = f"{name}={value.capitalize()}"
+        elif name.replace("--no-", "--") in booleans and not value:
+            word = f"{name.replace('--no-', '--')}=False"
+        rewritten.append(word)
+    return tyro.cli(Args, args=rewritten, config=(tyro.conf.FlagConversionOff,), registry=registry)
+
+
+def main() -> None:
+    try:
+        train(parse_args())
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:  # before training began
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,166 @@
+"""What both asynchronous scripts must do: end cleanly, keep true logs, resume and learn."""
+
+import os
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, checkpoint, pixel_args, python, result, rows, start, toy_flags, wait_for
+
+from algos import appo_atari as appo
+from algos import ga3c_atari as ga3c
+
+both = pytest.mark.parametrize("script", [appo, ga3c], ids=["appo", "ga3c"])
+
+
+def settings(script):
+    """Batches of 64 steps."""
+    return dict(min_batch_size=64) if script is ga3c else {}
+
+
+def toy(script, name, env_kwargs=None, **overrides):
+    return pixel_args(script, name, env_kwargs, **settings(script) | overrides)
+
+
+def command(script, name, **overrides):
+    return [script.__file__, *toy_flags(name, script, preset="cpu", **settings(script) | overrides)]
+
+
+def has_rows(count):
+    log = Path("run/metrics.jsonl")
+    return lambda: log.exists() and log.read_text().count("\n") >= count
+
+
+@pytest.mark.parametrize(
+    ("script", "owner", "name"),
+    [
+        (appo, appo.AsyncEnvs, "receive"),
+        (appo, appo.Agent, "act"),
+        (appo, appo, "appo_loss"),
+        (ga3c, ga3c.Envs, "step"),
+        (ga3c, ga3c.Agent, "act"),
+        (ga3c, ga3c, "ga3c_loss"),
+        (ga3c, ga3c, "adjust"),
+    ],
+    ids=["simulator", "actor", "learner", "agent", "predictor", "trainer", "main"],
+)
+def test_an_exception_in_any_thread_ends_all_with_its_traceback(script, owner, name, monkeypatch):
+    def broken(*_):
+        raise ZeroDivisionError
+
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(ZeroDivisionError) as caught:
+        script.train(toy(script, "Screen-v0", total_timesteps=10**9))
+    assert caught.traceback[-1].name == "broken"
+    assert not {thread.name for thread in threading.enumerate()} & {"play", "predict", "learn"}
+
+
+@both
+def test_an_environment_that_raises_fails_the_process(script):
+    status, output = python(*command(script, "BrokenScreen-v0", total_timesteps=10**9))
+    assert status == 1 and 'raise ZeroDivisionError("the toy broke")' in output and "StoppedError" not in output
+    assert not Path("run/result.json").exists()
+
+
+@both
+@pytest.mark.parametrize(
+    ("number", "task"),
+    [(signal.SIGINT, dict(env_id="Pong-v5")), (signal.SIGTERM, dict(env_kwargs={"fault": "hang", "after": 300}))],
+    ids=["ctrl-c", "stuck-environment"],
+)
+def test_a_signal_saves_and_leaves_nothing_running(script, number, task):
+    words = command(script, "BrokenScreen-v0", total_timesteps=100_000, **task)
+    process = start(*words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_for(lambda: has_rows(2)() and ("env_id" in task or Path("stuck").exists()), process, seconds=120)
+    process.send_signal(number)
+    output = process.communicate(timeout=30)[0]
+    assert process.returncode == 128 + number and "Stopped. To resume" in output and "Traceback" not in output
+    assert checkpoint("run")["progress"]["global_step"] >= 64
+    with pytest.raises(ProcessLookupError):
+        os.killpg(process.pid, 0)
+
+
+@both
+@pytest.mark.parametrize("batches", [2, 4], ids=["half-way", "at-the-end"])
+def test_resumes_with_its_schedule_and_statistics(script, batches, monkeypatch):
+    args, log = toy(script, "Screen-v0", run_dir=Path("run"), learning_rate=1e-3), script.Run.log
+
+    def interrupted(run, *inputs):
+        log(run, *inputs)
+        if run.global_step == 64 * batches:
+            raise SystemExit(143)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(script.Run, "log", interrupted)
+        script.train(args)
+    rates = [row["charts/learning_rate"] for row in rows(script.train(args))]
+    assert rates == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
+    assert checkpoint("run")["agent"]["obs_norm.count"] == result("run")["global_step"] == 256
+
+
+@both
+def test_a_budget_below_one_batch_trains_one(script, capsys):
+    run = script.train(toy(script, "Screen-v0", total_timesteps=10))
+    assert result(run)["global_step"] == 64 and "10 rounded up" in capsys.readouterr().out
+
+
+@both
+def test_logs_whole_games_under_the_standard_protocol(script):
+    run = script.train(toy(script, "", {"max_episode_steps": 50}, env_id="ALE/Breakout-v5", total_timesteps=640))
+    games = [row for row in rows(run) if "charts/episodes" in row]
+    assert {row["charts/episodic_length"] for row in games} == {50}
+    assert 640 / 50 - 4 <= sum(row["charts/episodes"] for row in games) <= 640 / 50
+    standard = dict(frame_skip=4, stack_num=4, img_height=42, episodic_life=True, repeat_action_probability=0.25)
+    assert standard.items() <= script.load_config(run)["atari_protocol"].items()
+
+
+@both
+@pytest.mark.parametrize("task", ["Screen-v0", "Pong-v5"])
+def test_one_environment_is_enough(script, task):
+    own = dict(num_minibatches=1) if script is appo else {}
+    env_id = dict(env_id=task) if "Pong" in task else {}
+    run = script.train(toy(script, task, num_envs=1, total_timesteps=64, eval_episodes=0, **own, **env_id))
+    assert checkpoint(run)["agent"]["value_norm.count"] == 64
+
+
+@both
+def test_vectors_are_refused(script):
+    with pytest.raises(script.UsageError, match=r"use ppo_discrete\.py"):
+        script.train(script.Args(env_id="CartPole-v1"))
+
+
+@pytest.mark.parametrize(
+    ("script", "own"),
+    [
+        (appo, {}),
+        (appo, dict(ppo_clip=False)),
+        (ga3c, dict(min_batch_size=32, num_steps=2)),
+        pytest.param(appo, dict(compile=True, cuda=True), marks=pytest.mark.slow),
+        pytest.param(ga3c, dict(min_batch_size=32, num_steps=2, compile=True, cuda=True), marks=pytest.mark.slow),
+    ],
+    ids=["appo", "impala", "ga3c", "appo-compiled", "ga3c-compiled"],
+)
+def test_learns_a_task_that_pays_only_on_its_terminal_step(script, own):
+    """The compiled cases use a GPU if there is one."""
+    args = toy(script, "Dot-v0", dict(shape=[42, 42]), total_timesteps=2048, eval_episodes=20, **own)
+    assert result(script.train(args))["eval_returns"] == [10] * 20
+
+
+@both
+def test_a_renamed_copy_trains_and_films(script):
+    Path("fork.py").write_bytes((ROOT / script.__file__).read_bytes())
+    flags = command(script, "", env_id="SpaceInvaders-v5", env_kwargs={"max_episode_steps": 100}, capture_video=True)
+    status, output = python("fork.py", *flags[1:], env={"PYTHONPATH": None})
+    assert status == 0, output
+    assert Path("run/video.mp4").stat().st_size > 1000
+    assert script.evaluate("run", episodes=2) == result("run")["eval_returns"]
+
+
+@pytest.mark.learning
+@pytest.mark.long
+@pytest.mark.parametrize(("script", "steps"), [(appo, 250_000), (ga3c, 400_000)], ids=["appo", "ga3c"])
+def test_defaults_learn_pong(script, steps):
+    """Random play scores about -20. The learning rate stays up, as it does early in a longer run."""
+    args = script.Args(preset="cpu", total_timesteps=steps, anneal_lr=False, eval_episodes=0, cuda=False, num_threads=1)
+    assert result(script.train(args))["train_return"] > -15
