@@ -8,6 +8,7 @@ makes the better ones more likely. The batch is then thrown away: it says nothin
 
 Departures from the paper:
   - The environments step together and make one batch, where the paper has a thread and a gradient for each.
+  - The critic has its own optimiser, and takes several steps on each batch. With one it lags behind the actor.
   - Advantages are GAE's. --gae-lambda 1 gives the paper's n-step returns.
   - Observations and value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
@@ -64,19 +65,19 @@ class Args:
     seed: int = 1  # every source of randomness derives from it
     total_timesteps: int = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: int = 32  # environments stepped together
-    num_steps: int = 8  # steps per environment in a batch
+    num_envs: int = 16  # environments stepped together
+    num_steps: int = 32  # steps per environment in a batch
+    critic_steps: int = 4  # gradient steps of the critic on each batch, for the actor's one
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
-    gamma: float = 0.99  # discount factor
+    gamma: float = 0.995  # discount factor
     gae_lambda: float = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
     ent_coef: float = 0.001  # weight of the entropy bonus
-    vf_coef: float = 1.0  # weight of the value loss
     bound_coef: float = 0.01  # weight of the penalty on action means beyond the bounds
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this
     hidden_size: int = 64  # width of the hidden layers
-    init_noise: float = 1.2  # initial length of the action noise over all dimensions, with the bounds at -1 and 1
+    init_noise: float = 0.8  # initial length of the action noise over all dimensions, with the bounds at -1 and 1
 
     cuda: bool = True  # use the GPU if there is one
     compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
@@ -96,10 +97,10 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
-        require(self, "at least 1", lambda x: x >= 1, "num_steps hidden_size")
+        require(self, "at least 1", lambda x: x >= 1, "num_steps critic_steps hidden_size")
         require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
         require(self, "above 0", lambda x: x > 0, "max_grad_norm init_noise")
-        require(self, "at least 0", lambda x: x >= 0, "learning_rate ent_coef vf_coef bound_coef")
+        require(self, "at least 0", lambda x: x >= 0, "learning_rate ent_coef bound_coef")
         if self.norm_adv and self.batch_size == 1:
             raise UsageError("a batch of one step has a standardised advantage of 0. Pass --no-norm-adv.")
 
@@ -222,8 +223,8 @@ def compute_gae(
     return advantages
 
 
-def a2c_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss and its parts. The policy maximises
+def actor_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The actor's loss and its parts. The policy maximises
 
         log probability(action) * advantage
 
@@ -232,14 +233,17 @@ def a2c_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     """
     means = agent.actor(batch.obs)
     policy_loss = -(gaussian_log_prob(batch.actions, means, agent.log_std) * batch.advantages).mean()
-    value_loss = 0.5 * nn.functional.mse_loss(agent.critic(batch.obs).squeeze(-1), batch.returns)
 
     # Beyond a bound all actions are clipped to the same one, so the reward alone cannot call a mean back.
     bound_loss = (nn.functional.softshrink(means, 1.1) ** 2 @ agent.bounded).mean()
     entropy = (agent.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
 
-    loss = policy_loss + args.vf_coef * value_loss + args.bound_coef * bound_loss - args.ent_coef * entropy
-    return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
+    loss = policy_loss + args.bound_coef * bound_loss - args.ent_coef * entropy
+    return loss, {"policy_loss": policy_loss, "entropy": entropy}
+
+
+def critic_loss(agent: Agent, batch: Batch) -> Tensor:
+    return 0.5 * nn.functional.mse_loss(agent.critic(batch.obs).squeeze(-1), batch.returns)
 
 
 class FlatAdam(torch.optim.Adam):
@@ -306,30 +310,36 @@ def train(args: Args) -> Path:
     spaces = read_spaces(args)
     device = set_up_torch(args)
     agent = Agent(args, spaces).to(device)
-    optimizer = FlatAdam(agent, args.learning_rate, args.max_grad_norm)
+    optimizer = FlatAdam(nn.ParameterList([*agent.actor.parameters(), agent.log_std]), 0.0, args.max_grad_norm)
+    critic_optimizer = FlatAdam(agent.critic, 0.0, args.max_grad_norm)
     use_threads(args, work=len(optimizer.flat) * args.batch_size)
     act = maybe_compile(agent.act, args)
-    loss_fn = maybe_compile(lambda batch: a2c_loss(agent, batch, args), args)
+    actor_loss_fn = maybe_compile(lambda batch: actor_loss(agent, batch, args), args)
+    critic_loss_fn = maybe_compile(lambda batch: critic_loss(agent, batch), args)
 
-    with Run(args, spaces, device, state={"agent": agent, "optimizer": optimizer}) as run:
+    state = {"agent": agent, "optimizer": optimizer, "critic_optimizer": critic_optimizer}
+    with Run(args, spaces, device, state) as run:
         if run.finished:
             return run.dir
         with Envs(args, spaces, derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)) as envs:
             while run.global_step < run.total_steps:
                 progress = run.global_step / run.total_steps
                 learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-                optimizer.param_groups[0]["lr"] = learning_rate
+                optimizer.param_groups[0]["lr"] = critic_optimizer.param_groups[0]["lr"] = learning_rate
 
                 rollout = collect(act, envs, run, args.num_steps)
                 with run.timer("update"):
                     batch = estimate(agent, rollout, args)
-                    loss, losses = loss_fn(batch)
+                    loss, losses = actor_loss_fn(batch)
                     losses["grad_norm"] = optimizer.minimise(loss)
+                    metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
+                    for _ in range(args.critic_steps):
+                        critic_optimizer.minimise(value_loss := critic_loss_fn(batch))
                     unexplained = (batch.returns - batch.values).var(False) / (batch.returns.var(False) + 1e-8)
-                    losses["explained_variance"] = 1 - unexplained
+                    metrics["losses/value_loss"] = value_loss.item()
+                    metrics["losses/explained_variance"] = 1 - unexplained.item()
                     # Last, so that the update saw observations exactly as the acting policy did.
                     agent.obs_norm.update(rollout.obs[rollout.real])
-                    metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
                 run.log(envs, metrics | {"charts/learning_rate": learning_rate})
         run.finish()
     return run.dir

@@ -94,7 +94,7 @@ class Args:
     gae_lambda: float = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
     rho_clip: float = 1.0  # V-trace's cap on the importance weight of a step's own error
     c_clip: float = 1.0  # and on that of the errors that follow it
-    norm_adv: bool = True  # standardise the advantages of each minibatch
+    norm_adv: bool | None = None  # standardise the advantages of each minibatch; if unset, only with --ppo-clip
     norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
     pixel_horizon: int = 100_000  # steps over which the pixels' statistics forget
     ppo_clip: bool = True  # use PPO's objective; --no-ppo-clip gives IMPALA's
@@ -126,6 +126,8 @@ class Args:
         require(self, " or ".join(PRESETS), lambda x: x in PRESETS, "preset")
         if self.learning_rate is None:
             self.learning_rate = PRESETS[self.preset].learning_rate
+        if self.norm_adv is None:  # it blows up the noise of a minibatch with no reward, which only the clip contains
+            self.norm_adv = self.ppo_clip
         require(self, "at least 1", lambda x: x >= 1, "num_steps num_minibatches update_epochs queue_size")
         require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma gae_lambda")
         require(self, "above 0", lambda x: x > 0, "clip_coef rho_clip c_clip max_grad_norm target_kl pixel_horizon")
@@ -311,6 +313,8 @@ def appo_loss(agent: Agent, batch: Unrolls, args: Args) -> tuple[Tensor, dict[st
         unexplained = (returns - estimates).var(False) / (returns.var(False) + 1e-8)
         if args.norm_adv:
             advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
+        else:
+            advantages = advantages / agent.value_norm.std
 
     if args.ppo_clip:
         clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)

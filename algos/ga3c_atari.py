@@ -86,7 +86,7 @@ class Args:
     preset: Literal["nature", "cpu"] = "nature"  # 84 x 84 frames and the Nature CNN, or 42 x 42 and a small one
 
     num_envs: int = 32  # environments in all, shared among the agents
-    num_steps: int = 5  # steps between an agent's experiences, and so the longest return
+    num_steps: int = 10  # steps between an agent's experiences, and so the longest return
     min_batch_size: int = 160  # steps that a trainer gathers before it takes a gradient step
     queue_size: int = 4  # experiences that may wait for a trainer before the agents have to
     num_agents: int = 4  # agents at the start, and the most that ever play
@@ -100,8 +100,8 @@ class Args:
     norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
     pixel_horizon: int = 100_000  # steps over which the pixels' statistics forget
     log_epsilon: float = 1e-6  # added to a probability before its logarithm is taken
-    ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss
+    ent_coef: float = 0.004  # weight of the entropy bonus
+    vf_coef: float = 0.1  # weight of the value loss
     max_grad_norm: float = 1.0  # longer gradients are scaled down to this
     mixed_precision: bool | None = None  # run the convolutions in bfloat16; if unset, where the hardware has it
 
@@ -436,16 +436,19 @@ class Workers:
         run.log(cast(Envs, tally), metrics | {"charts/learning_rate": learning_rate})
 
 
-def adjust(counts: dict[str, int], limits: dict[str, int], measure: Callable[[], float]) -> None:
+def adjust(counts: dict[str, int], start: dict[str, int], measure: Callable[[], float]) -> None:
     """Add or remove one worker at random, and undo that if trainings per second fall.
 
-    Both rates are measured afresh each time, so that a machine that has become slower does not veto every move.
+    A move away from the starting counts must also gain a tenth. Otherwise noise walks them off to few agents, whose
+    batches are all alike, and to many trainers, whose batches grow stale. Both rates are measured afresh each time,
+    so that a machine that has become slower does not veto every move.
     """
+    limits = {"agents": start["agents"], "predictors": MAX_WORKERS, "trainers": MAX_WORKERS}
     moves = [(kind, step) for kind in counts for step in (-1, 1) if 1 <= counts[kind] + step <= limits[kind]]
     kind, step = random.choice(moves)
-    before = measure()
+    needed = measure() * (1.1 if step * (counts[kind] - start[kind]) >= 0 else 1)
     counts[kind] += step
-    if measure() < before:
+    if measure() <= needed:
         counts[kind] -= step
 
 
@@ -486,10 +489,10 @@ def train(args: Args) -> Path:
                 threads.stopping.wait(args.adjust_seconds)
                 return (workers.trainings.total - first) / args.adjust_seconds
 
-            limits = {"agents": args.num_agents, "predictors": MAX_WORKERS, "trainers": MAX_WORKERS}
+            start = dict(workers.counts)
             while not threads.stopping.wait(0.1):
                 if args.dynamic_workers:
-                    adjust(workers.counts, limits, measure)
+                    adjust(workers.counts, start, measure)
         run.finish()
     return run.dir
 

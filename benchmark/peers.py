@@ -191,8 +191,9 @@ def sb3(race: Race, matched: bool = True, on_envpool: bool = False) -> None:
             learning_rate=lambda remaining: args.learning_rate * (max(0, remaining) if args.anneal_lr else 1),
             n_steps=args.num_steps,
             gae_lambda=getattr(args, "gae_lambda", 1.0),
+            vf_coef=getattr(args, "vf_coef", 0.5),
             device="cuda" if args.cuda and torch.cuda.is_available() else "cpu",
-            **{name: getattr(args, name) for name in ("gamma", "ent_coef", "vf_coef", "max_grad_norm")},
+            **{name: getattr(args, name) for name in ("gamma", "ent_coef", "max_grad_norm")},
             **own,
             **(sb3_pixel_policy if pixels else sb3_vector_policy)(race),
         )

@@ -38,7 +38,7 @@ class Contender(NamedTuple):
     matches: tuple[str, ...] = ()  # it can copy a script that has all of these flags
 
 
-GAUSSIAN_PPO, ACTOR_CRITIC = ("bound_coef", "clip_coef"), ("vf_coef",)
+GAUSSIAN_PPO, ACTOR_CRITIC = ("bound_coef", "clip_coef"), ("ent_coef",)
 CONTENDERS = {
     "script": Contender("the script", 1, ()),
     "compile": Contender("the script, --compile", 1, ("--compile",)),
@@ -124,7 +124,7 @@ def speed_table(timings: dict[str, list[Timing]]) -> Table:
 
 
 def can_match(contender: Contender, args: dict[str, Any]) -> bool:
-    if contender.matches == ACTOR_CRITIC and "memory_size" in args:
+    if contender.matches == ACTOR_CRITIC and ("memory_size" in args or args.get("critic_steps", 1) > 1):
         return False
     return all(name in args for name in contender.matches)
 

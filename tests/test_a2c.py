@@ -25,11 +25,11 @@ def test_the_gradient_is_the_policy_gradient():
     args = toy_args(script=a2c, init_noise=1.0, ent_coef=0.1)
     agent = a2c.Agent(args, a2c.read_spaces(args))
     obs, actions, advantages = torch.zeros(2, 1), torch.tensor([[3.0], [-1.0]]), torch.tensor([2.0, -1.0])
-    loss, parts = a2c.a2c_loss(agent, a2c.Batch(obs, actions, advantages, torch.zeros(2), torch.tensor([1.0, 3])), args)
-    loss.backward()
+    batch = a2c.Batch(obs, actions, advantages, torch.zeros(2), torch.tensor([1.0, 3]))
+    a2c.actor_loss(agent, batch, args)[0].backward()
     assert agent.actor[-1].bias.grad.item() == pytest.approx(-(3 * 2 + 1) / 2)
     assert agent.log_std.grad.item() == pytest.approx(-(8 * 2 + 0) / 2 - 0.1)
-    assert parts["value_loss"].item() == pytest.approx(0.5 * (1 + 9) / 2)
+    assert a2c.critic_loss(agent, batch).item() == pytest.approx(0.5 * (1 + 9) / 2)
 
 
 @pytest.mark.parametrize(
@@ -38,10 +38,10 @@ def test_the_gradient_is_the_policy_gradient():
 )
 def test_targets_by_hand(ending, lam, expected, monkeypatch):
     """Step t is worth 10 t and pays 1, and gamma is 0.5. An episode has three steps, and the unroll four."""
-    seen, loss = [], a2c.a2c_loss
+    seen, loss = [], a2c.actor_loss
     monkeypatch.setattr(a2c.Agent, "value", lambda _, obs: 10 * obs[..., 0])
     monkeypatch.setattr(
-        a2c, "a2c_loss", lambda *inputs: seen.append(inputs[0].value_norm.inverse(inputs[1].returns)) or loss(*inputs)
+        a2c, "actor_loss", lambda *inputs: seen.append(inputs[0].value_norm.inverse(inputs[1].returns)) or loss(*inputs)
     )
     learn("Steps-v0", dict(length=3, ending=ending), gamma=0.5, gae_lambda=lam, num_envs=1, total_timesteps=1)
     assert [returns.tolist() for returns in seen] == [pytest.approx(expected)]
@@ -94,7 +94,8 @@ def test_resumes_with_its_schedule_and_one_step_for_each_batch(monkeypatch):
     args = toy_args(script=a2c, run_dir=Path("run"), learning_rate=1e-3)
     unfinished(monkeypatch, args, script=a2c)
     assert [row["charts/learning_rate"] for row in rows(a2c.train(args))] == pytest.approx([1e-3, 7.5e-4, 5e-4, 2.5e-4])
-    assert checkpoint("run")["optimizer"]["state"][0]["step"] == 4
+    steps = [checkpoint("run")[name]["state"][0]["step"] for name in ("optimizer", "critic_optimizer")]
+    assert steps == [4, 4 * args.critic_steps]
 
 
 @pytest.mark.learning

@@ -121,12 +121,21 @@ def test_the_search_climbs_to_the_best_counts_within_their_limits():
 
     def measure():
         seen.update(counts.items())
-        return counts["agents"] - abs(counts["predictors"] - 3) - counts["trainers"]
+        return 1.2 ** (counts["agents"] - abs(counts["predictors"] - 3) - counts["trainers"])
 
+    start = dict(counts)
     for _ in range(100):
-        ga3c.adjust(counts, limits, measure)
+        ga3c.adjust(counts, start, measure)
     assert counts == dict(agents=4, predictors=3, trainers=1)
     assert all(1 <= count <= limits[kind] for kind, count in seen)
+
+
+def test_noise_does_not_walk_the_counts_away():
+    random.seed(0)
+    counts, start = dict(agents=2, predictors=3, trainers=3), dict(agents=4, predictors=1, trainers=1)
+    for _ in range(300):
+        ga3c.adjust(counts, start, lambda: random.uniform(0.96, 1.04))
+    assert counts == start
 
 
 @pytest.mark.parametrize("dynamic", [True, False])

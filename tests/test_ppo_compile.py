@@ -8,6 +8,7 @@ import pytest
 import torch
 from helpers import checkpoint, pixel_args, result, toy_args, unfinished
 
+from algos import a2c_continuous as a2c
 from algos import avg_ppo_continuous as apo
 from algos import ppo_atari, ppo_atari_lstm
 from algos import ppo_continuous as ppo
@@ -19,7 +20,7 @@ devices = pytest.mark.parametrize("cuda", [pytest.param(False, marks=compiler), 
 
 
 @devices
-@pytest.mark.parametrize("script", [ppo, apo, discrete], ids=["ppo", "apo", "discrete"])
+@pytest.mark.parametrize("script", [ppo, apo, discrete, a2c], ids=["ppo", "apo", "discrete", "a2c"])
 def test_compiled_training_matches_eager(script, cuda):
     task = ("Masked-v0", dict(parts=2)) if script is discrete else ("Target-v0", {})
     eager, compiled = (script.train(toy_args(*task, script, cuda=cuda, compile=on)) for on in (False, True))

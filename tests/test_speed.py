@@ -57,7 +57,7 @@ def test_a_missing_script_is_reported(flag):
         *((name, ppo, dict(env_id="HalfCheetah-v4")) for name in ["rl_games", "sb3", "sb3-envpool"]),
         *((name, ppo_atari, dict(env_id="Pong-v5", preset="cpu")) for name in ["sb3", "sb3-envpool"]),
         ("sb3", ppo_discrete, dict(env_id="CartPole-v1")),
-        ("sb3", a2c_continuous, dict(env_id="HalfCheetah-v4")),
+        ("sb3", a2c_continuous, dict(env_id="HalfCheetah-v4", critic_steps=1)),
         ("sb3-envpool", appo_atari, dict(env_id="Pong-v5", preset="cpu")),
         ("sb3-envpool", ga3c_atari, dict(env_id="Pong-v5", preset="cpu", num_steps=4, min_batch_size=64)),
     ],
@@ -82,7 +82,7 @@ def test_peers_do_the_same_work(name, script, task, tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "fit"),
-    [(ppo, {"rl_games", "sb3"}), (a2c_continuous, {"sb3"}), (appo_atari, {"sb3"}), (ga3c_atari, {"sb3"})],
+    [(ppo, {"rl_games", "sb3"}), (a2c_continuous, set()), (appo_atari, {"sb3"}), (ga3c_atari, {"sb3"})],
 )
 def test_only_peers_that_have_the_algorithm_take_part(script, fit):
     assert {name for name in ("rl_games", "sb3") if speed.can_match(speed.CONTENDERS[name], vars(script.Args()))} == fit
