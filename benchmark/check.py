@@ -52,7 +52,8 @@ def examine(subject: Subject, only: list[str] | None, workers: int) -> dict[str,
         try:
             pool.submit(subject.find_spaces).result()
             kinds = "image" if subject.spaces["images"] else "vector"
-            kinds += f" observations, {'discrete' if subject.spaces['discrete'] else 'continuous'} actions"
+            kinds += " observations with goals" if subject.spaces.get("goals") else " observations"
+            kinds += f", {'discrete' if subject.spaces['discrete'] else 'continuous'} actions"
             print(f"{subject.path.name}: {kinds}, {'discounted' if subject.discounts else 'average'} reward\n")
             for name in names:
                 futures[name] = pool.submit(judge, name, subject, dict(futures))

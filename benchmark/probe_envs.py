@@ -1,6 +1,6 @@
 """Tiny environments whose right behaviour is known. Importing this module registers them.
 
-Each comes with vector or image observations, and continuous or discrete actions:
+Each comes with vector or image observations, continuous or discrete actions, and optionally goals:
 
     python my_fork.py --env-id benchmark.probe_envs:TimeLimit-v0 --env-kwargs '{"discrete": true}'
 """
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 
 SIDE = 42  # of an image
 
@@ -34,10 +34,13 @@ class ProbeEnv(gym.Env[Any, Any]):
 
     states: tuple[str, ...] = ("left", "right")
 
-    def __init__(self, images: bool = False, discrete: bool = False) -> None:
-        self.images, self.discrete = images, discrete
+    def __init__(self, images: bool = False, discrete: bool = False, goals: bool = False) -> None:
+        self.images, self.discrete, self.goals = images, discrete, goals
         vector = Box(-np.inf, np.inf, (len(self.states),))
         self.observation_space = Box(0, 255, (SIDE, SIDE, 1), np.uint8) if images else vector
+        if goals:
+            goal = Box(-np.inf, np.inf, (1,))
+            self.observation_space = Dict(observation=self.observation_space, achieved_goal=goal, desired_goal=goal)
         self.action_space = Discrete(2) if discrete else Box(-1, 1, (1,))
 
     def episode(self) -> Episode:
@@ -55,6 +58,16 @@ class ProbeEnv(gym.Env[Any, Any]):
         image[index * SIDE // count : (index + 1) * SIDE // count] = 255
         return image
 
+    def present(self, reward: float) -> Any:
+        """With goals, what a step achieves is its reward. So no relabelling changes the right behaviour."""
+        if not self.goals:
+            return self.observe()
+        achieved, desired = np.array([[reward], [0]], np.float32)
+        return {"observation": self.observe(), "achieved_goal": achieved, "desired_goal": desired}
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> np.ndarray:
+        return achieved_goal[..., 0]
+
     def says_yes(self, action: Any) -> bool:
         return bool(np.ravel(action)[0] > 0)
 
@@ -62,15 +75,15 @@ class ProbeEnv(gym.Env[Any, Any]):
         super().reset(seed=seed)
         self.steps = self.episode()
         self.state, _ = next(self.steps)
-        return self.observe(), {}
+        return self.present(0), {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         try:
             self.state, reward = self.steps.send(self.says_yes(action))
         except StopIteration as stop:
             self.state, reward, truncated = stop.value
-            return self.observe(), float(reward), not truncated, truncated, {}
-        return self.observe(), float(reward), False, False, {}
+            return self.present(reward), float(reward), not truncated, truncated, {}
+        return self.present(reward), float(reward), False, False, {}
 
 
 class Cues(ProbeEnv):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmark.runs import RETURN
-from benchmark.subject import IN_PROCESS, RunFailedError, Subject, result, rows
+from benchmark.subject import IN_PROCESS, RunFailedError, Subject, result, rows, stack
 
 SURE = 0.75  # how often a sampled policy must make the right choice. Chance is 0.5.
 LEARNED = 6.5  # of the 8 points in Cues. Chance is 4.
@@ -168,7 +168,7 @@ def memory(subject: Subject) -> str:
             for cue in ("left", "right"):
                 policy = subject.load_policy(run_dir, deterministic=True)
                 for env.state, start in ((cue, True), ("blank", False), ("question", True)):
-                    action = policy(env.observe()[None], np.array([start]))
+                    action = policy(stack([env.present(0)]), np.array([start]))
                 answers.append(action)
         if not np.array_equal(answers[0], answers[1]):
             raise FaultError("remembers the episode before: does load_policy clear its state at episode_start?")

@@ -15,6 +15,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -35,26 +36,38 @@ class Contender(NamedTuple):
     share: float  # of --steps, so that a slow one takes about as long as a fast one
     flags: tuple[str, ...] | None = None  # for the script; None for one of benchmark.peers
     needs: str = "envpool"
-    matches: tuple[str, ...] = ()  # it can copy a script that has all of these flags
+    matches: Callable[[dict[str, Any]], bool] = lambda _: True  # whether it can copy a script with these Args
 
 
-GAUSSIAN_PPO, ACTOR_CRITIC = ("bound_coef", "clip_coef"), ("ent_coef",)
+def has(*names: str) -> Callable[[dict[str, Any]], bool]:
+    return lambda args: all(name in args for name in names)
+
+
+def is_in_sb3(args: dict[str, Any]) -> bool:
+    if "buffer_size" in args:
+        return True
+    return "ent_coef" in args and "memory_size" not in args and args.get("critic_steps", 1) == 1
+
+
+GAUSSIAN_PPO = has("bound_coef", "clip_coef")
 CONTENDERS = {
     "script": Contender("the script", 1, ()),
     "compile": Contender("the script, --compile", 1, ("--compile",)),
     "track": Contender("the script, --track (offline)", 1, ("--track",)),
     "float32": Contender(
-        "the script, --no-mixed-precision", 1, ("--no-mixed-precision",), matches=("mixed_precision",)
+        "the script, --no-mixed-precision", 1, ("--no-mixed-precision",), matches=has("mixed_precision")
     ),
     "baseline": Contender("the baseline script", 1, ()),
     "envpool": Contender("bare envpool, random actions", 1.5),
     "rl_games": Contender("rl_games, same settings", 0.5, needs="rl_games", matches=GAUSSIAN_PPO),
     "rl_games-compile": Contender("rl_games, same settings, compiled", 0.5, needs="rl_games", matches=GAUSSIAN_PPO),
-    "sb3": Contender("Stable-Baselines3, same settings", 0.3, needs="stable_baselines3", matches=ACTOR_CRITIC),
+    "sb3": Contender("Stable-Baselines3, same settings", 0.3, needs="stable_baselines3", matches=is_in_sb3),
     "sb3-envpool": Contender(
-        "Stable-Baselines3, same settings, on envpool", 0.5, needs="stable_baselines3", matches=ACTOR_CRITIC
+        "Stable-Baselines3, same settings, on envpool", 0.5, needs="stable_baselines3", matches=is_in_sb3
     ),
-    "sb3-defaults": Contender("Stable-Baselines3, its defaults", 0.04, needs="stable_baselines3"),
+    "sb3-defaults": Contender(
+        "Stable-Baselines3, its defaults", 0.04, needs="stable_baselines3", matches=has("num_steps")
+    ),
 }
 USUAL = ["envpool", "rl_games", "sb3", "sb3-defaults"]
 
@@ -123,12 +136,6 @@ def speed_table(timings: dict[str, list[Timing]]) -> Table:
     return table
 
 
-def can_match(contender: Contender, args: dict[str, Any]) -> bool:
-    if contender.matches == ACTOR_CRITIC and ("memory_size" in args or args.get("critic_steps", 1) > 1):
-        return False
-    return all(name in args for name in contender.matches)
-
-
 def main(argv: list[str]) -> int:
     parser = make_parser("speed", __doc__)
     add, others = parser.add_argument, [name for name in CONTENDERS if name not in ("script", "baseline")]
@@ -158,7 +165,9 @@ def main(argv: list[str]) -> int:
         sample = Path(scratch, "script")  # one batch checks the flags, and tells the peers what they amount to
         execute([str(args.script), *flags, "--total-timesteps=1", f"--run-dir={sample}"], sample)
         config = json.loads((sample / "config.json").read_text())
-        if unfit := [name for name in names if not can_match(CONTENDERS[name], config["args"])]:
+        if "learning_starts" in config["args"]:  # the steps before it cost next to nothing, so they must be warm-up
+            flags.append(f"--learning-starts={config['args']['batch_size']}")
+        if unfit := [name for name in names if not CONTENDERS[name].matches(config["args"])]:
             if args.against:
                 raise ToolError(f"{unfit[0]} cannot do what {args.script.name} does. Remove it from --against.")
             names = [name for name in names if name not in unfit]

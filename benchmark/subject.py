@@ -25,8 +25,12 @@ STEPS = 5120  # of a probe's first attempt
 SETTINGS = dict(num_envs=8, num_steps=16, num_minibatches=2, sequence_length=8, preset="cpu", gamma=0.9)
 SETTINGS |= dict(min_batch_size=32)
 SETTINGS |= dict(reset_cost=0)  # no termination here is a failure, and a cost would drown the rewards
+# For a script with a replay: small, quick updates, and targets that keep up with them.
+REPLAY = dict(buffer_size=50_000, learning_starts=256, train_frequency=8, batch_size=64, hidden_size=64)
+SOFT_TARGETS, COPIED_TARGETS = dict(tau=0.1), dict(target_network_frequency=128, train_frequency=16, batch_size=32)
 EXECUTION = dict(num_threads=1, cuda=False, compile=False, track=False, eval_episodes=2)
 SPACES = [dict(images=images, discrete=discrete) for images in (False, True) for discrete in (False, True)]
+SPACES += [dict(images=False, discrete=discrete, goals=True) for discrete in (False, True)]
 IN_PROCESS = threading.Lock()  # a script's policy draws from global random generators
 
 
@@ -55,6 +59,9 @@ class Subject:
         self.discounts = "gamma" in self.fields
         self.remembers = any(re.search("memory|lstm|gru|rnn|sequence", name) for name in self.fields)
         self.asynchronous = any("queue" in name for name in self.fields)
+        self.settings: dict[str, Any] = SETTINGS | EXECUTION
+        if "buffer_size" in self.fields:
+            self.settings |= REPLAY | (SOFT_TARGETS if "tau" in self.fields else COPIED_TARGETS)
         self.spaces = SPACES[0]
         self.children: list[Child] = []
         self.stopping = False
@@ -81,7 +88,7 @@ class Subject:
         run_dir = self.out_dir / name
         task = dict(env_id=f"{probe_envs.__name__}:{env}-v0", env_kwargs=json.dumps(self.spaces | (env_kwargs or {})))
         own = task | dict(seed=self.seed, total_timesteps=self.steps, run_dir=run_dir, gamma=SETTINGS["gamma"]) | own
-        words = [str(self.path), *flags(SETTINGS | EXECUTION), *self.command.flags, *flags(own)]
+        words = [str(self.path), *flags(self.settings), *self.command.flags, *flags(own)]
         child = start_script(words, run_dir / "output.log", [self.command.script.parent, ALGOS.parent])
         self.children.append(child)
         if self.stopping:
@@ -105,7 +112,7 @@ class Subject:
                 self.module.torch.manual_seed(self.seed)
             policy = self.load_policy(run_dir, deterministic)
             for _ in range(27):
-                for i, action in enumerate(policy(np.stack(obs), starts.copy())):
+                for i, action in enumerate(policy(stack(obs), starts.copy())):
                     answers[envs[i].state].append(envs[i].says_yes(action))
                     obs[i], reward, terminated, truncated, _ = envs[i].step(action)
                     totals[i] += reward
@@ -114,6 +121,10 @@ class Subject:
                         returns.append(totals[i])
                         obs[i], totals[i] = envs[i].reset()[0], 0
         return {state: float(np.mean(yes)) for state, yes in answers.items()}, float(np.mean(returns))
+
+
+def stack(obs: list[Any]) -> Any:
+    return {key: np.stack([row[key] for row in obs]) for key in obs[0]} if isinstance(obs[0], dict) else np.stack(obs)
 
 
 def rows(run_dir: Path) -> list[dict[str, Any]]:

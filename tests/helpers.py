@@ -33,6 +33,12 @@ def pixel_args(script, name, env_kwargs=None, **overrides):
     return toy_args(name, env_kwargs, script, **dict(preset="cpu") | sequences | overrides)
 
 
+def replay_args(script, name="Steps-v0", env_kwargs=None, **overrides):
+    own = dict(preset="cpu") if hasattr(script.Args, "preset") else dict(hidden_size=32)
+    settings = dict(buffer_size=5000, learning_starts=32, batch_size=32, train_frequency=4.0, **own)
+    return toy_args(name, env_kwargs, script, **settings | overrides)
+
+
 def toy_flags(name="Steps-v0", script=ppo, **overrides):
     values = small(script) | dict(env_id=f"toy_envs:{name}", total_timesteps=256, run_dir="run") | overrides
     return [f"{ppo.flag(k)}={json.dumps(v) if isinstance(v, dict) else v}" for k, v in values.items() if v is not None]

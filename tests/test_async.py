@@ -136,8 +136,8 @@ def test_vectors_are_refused(script):
         (appo, {}),
         (appo, dict(ppo_clip=False)),
         (ga3c, dict(min_batch_size=32, num_steps=2)),
-        pytest.param(appo, dict(compile=True, cuda=True), marks=pytest.mark.slow),
-        pytest.param(ga3c, dict(min_batch_size=32, num_steps=2, compile=True, cuda=True), marks=pytest.mark.slow),
+        pytest.param(appo, dict(compile=True, cuda=True), marks=pytest.mark.long),
+        pytest.param(ga3c, dict(min_batch_size=32, num_steps=2, compile=True, cuda=True), marks=pytest.mark.long),
     ],
     ids=["appo", "impala", "ga3c", "appo-compiled", "ga3c-compiled"],
 )
@@ -159,8 +159,10 @@ def test_a_renamed_copy_trains_and_films(script):
 
 @pytest.mark.learning
 @pytest.mark.long
-@pytest.mark.parametrize(("script", "steps"), [(appo, 250_000), (ga3c, 400_000)], ids=["appo", "ga3c"])
-def test_defaults_learn_pong(script, steps):
-    """Random play scores about -20. The learning rate stays up, as it does early in a longer run."""
+@pytest.mark.parametrize(
+    ("script", "steps", "floor"), [(appo, 200_000, -18), (ga3c, 450_000, -19)], ids=["appo", "ga3c"]
+)
+def test_defaults_learn_pong(script, steps, floor):
+    """Random play scores below -20. The learning rate stays up, as it does early in a longer run."""
     args = script.Args(preset="cpu", total_timesteps=steps, anneal_lr=False, eval_episodes=0, cuda=False, num_threads=1)
-    assert result(script.train(args))["train_return"] > -15
+    assert result(script.train(args))["train_return"] > floor

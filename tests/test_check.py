@@ -13,6 +13,7 @@ from benchmark.cli import ToolError
 from benchmark.probes import PROBES
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*_*.py") if path.stem != "__init__")
+COSTLY = {"ppo_atari_multigpu", "appo_atari", "ddpg_continuous", "sac_her", "dqn_atari"}  # too many for every CI run
 
 # By name: the script, the right code, the wrong code, the probe that must fail, and words of its diagnosis.
 BUGS = {
@@ -100,7 +101,7 @@ def speed(quick=False, slow=False):
 @pytest.mark.parametrize(
     ("script", "seed"),
     [
-        pytest.param(script, seed, marks=speed(slow=seed == 1 and "multigpu" not in script))
+        pytest.param(script, seed, marks=speed(slow=seed == 1 and script not in COSTLY))
         for seed in (1, 2, 3)
         for script in SCRIPTS
     ],

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, pixel_args, result, toy_args, unfinished
+from helpers import checkpoint, pixel_args, replay_args, result, toy_args, unfinished
 
 from algos import a2c_continuous as a2c
 from algos import avg_ppo_continuous as apo
-from algos import ppo_atari, ppo_atari_lstm
+from algos import ddpg_continuous, dqn_atari, ppo_atari, ppo_atari_lstm, sac_continuous
 from algos import ppo_continuous as ppo
 from algos import ppo_discrete as discrete
 
@@ -95,3 +95,21 @@ def test_a_run_resumes_on_another_device(first_on_gpu, monkeypatch):
     run = ppo.train(toy_args("Target-v0", cuda=not first_on_gpu, **settings))
     assert result(run)["global_step"] == 6400
     assert ppo.load_policy(run)(np.zeros((1, 1)))[0] == pytest.approx([11.5, 0], abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "cuda", [pytest.param(False, marks=[compiler, pytest.mark.long]), pytest.param(True, marks=gpu)]
+)
+@pytest.mark.parametrize(
+    ("script", "task", "own"),
+    [
+        (sac_continuous, "Target-v0", dict(policy_frequency=8.0)),
+        (ddpg_continuous, "Target-v0", dict(td3=True)),
+        (dqn_atari, "Screen-v0", dict(mixed_precision=False, learning_rate=1e-5)),
+    ],
+    ids=["sac", "td3", "dqn"],
+)
+def test_compiled_off_policy_training_matches_eager(script, task, own, cuda):
+    settings = dict(cuda=cuda, total_timesteps=96, **own)
+    eager, compiled = (script.train(replay_args(script, task, compile=on, **settings)) for on in (False, True))
+    torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=2e-3, rtol=2e-3)

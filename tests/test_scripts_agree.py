@@ -8,16 +8,26 @@ import pytest
 from helpers import ROOT
 
 SCRIPTS = sorted(path for path in (ROOT / "algos").glob("*.py") if path.name != "__init__.py")
+OFF_POLICY = {"sac", "ddpg", "dqn"}
 MAY_DIFFER = {"Args", "Agent", "estimate", "train"}
-# What else may differ between two scripts, if a word is in the name of only one.
+# What else may differ between two scripts, if only one is of a kind.
 FOLLOWS = {
     "continuous": "Spaces read_spaces ppo_loss load_policy",
     "atari": "Spaces read_spaces ppo_loss load_policy Rollout Batch collect update "
     "backend make_vector_env Envs evaluate",
     "lstm": "STACKED_FRAMES Rollout allocate Batch ppo_loss collect update load_policy",
     "a2c": "Batch",
+    "replay": "read_spaces",
+    "her": "Spaces read_spaces Envs evaluate",
+    "dqn": "Transitions load_policy",
     "multigpu": "update",  # for the name of its optimiser
 }
+
+
+def kinds(path):
+    """The words of a script's name, and what they imply."""
+    words = set(path.stem.split("_"))
+    return words | ({"continuous"} if "her" in words else set()) | ({"replay"} if words & OFF_POLICY else set())
 
 
 def definitions(source):
@@ -41,7 +51,7 @@ def drifted(first, second):
 
 @pytest.mark.parametrize("pair", [*itertools.combinations(SCRIPTS, 2)], ids=lambda pair: "-".join(p.stem for p in pair))
 def test_shared_definitions_are_identical(pair):
-    first, second = (set(path.stem.split("_")) for path in pair)
+    first, second = map(kinds, pair)
     allowed = {name for word in first ^ second for name in FOLLOWS.get(word, "").split()}
     assert drifted(*(path.read_text() for path in pair)) <= allowed
 

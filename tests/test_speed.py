@@ -4,10 +4,20 @@ import csv
 from pathlib import Path
 
 import pytest
-from helpers import rows, toy_args, toy_flags
+from helpers import replay_args, rows, toy_args, toy_flags
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from algos import a2c_continuous, appo_atari, ga3c_atari, ppo_atari, ppo_discrete
+from algos import (
+    a2c_continuous,
+    appo_atari,
+    ddpg_continuous,
+    dqn_atari,
+    ga3c_atari,
+    ppo_atari,
+    ppo_discrete,
+    sac_continuous,
+    sac_her,
+)
 from algos import ppo_continuous as ppo
 from benchmark import peers, speed
 from benchmark.cli import ToolError
@@ -85,4 +95,30 @@ def test_peers_do_the_same_work(name, script, task, tmp_path):
     [(ppo, {"rl_games", "sb3"}), (a2c_continuous, set()), (appo_atari, {"sb3"}), (ga3c_atari, {"sb3"})],
 )
 def test_only_peers_that_have_the_algorithm_take_part(script, fit):
-    assert {name for name in ("rl_games", "sb3") if speed.can_match(speed.CONTENDERS[name], vars(script.Args()))} == fit
+    assert {name for name in ("rl_games", "sb3") if speed.CONTENDERS[name].matches(vars(script.Args()))} == fit
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("script", "task", "optimisers"),
+    [
+        (sac_continuous, dict(env_id="HalfCheetah-v4", train_frequency=2.0), 3),
+        (ddpg_continuous, dict(env_id="HalfCheetah-v4", train_frequency=8.0), 2),
+        (ddpg_continuous, dict(env_id="HalfCheetah-v4", td3=True), 1.5),
+        (sac_her, dict(env_id="FetchReach-v4", env_kwargs={"max_episode_steps": 5}), 3),
+        (dqn_atari, dict(env_id="Pong-v5", dueling=False, train_frequency=16.0), 1),
+    ],
+    ids=["sac", "ddpg", "td3", "her", "dqn"],
+)
+def test_off_policy_peers_do_the_same_work(script, task, optimisers, tmp_path):
+    """As many updates, on as many parameters. Stable-Baselines3 has an optimiser for each network."""
+    args, steps = replay_args(script, eval_episodes=0, total_timesteps=1, **task), []
+    run = script.train(args)
+    handle = register_optimizer_step_post_hook(lambda optimizer, *_: steps.append(optimizer))
+    try:
+        peers.PEERS["sb3-envpool"](peers.Race(run, 160, tmp_path))
+    finally:
+        handle.remove()
+    assert len(steps) == optimisers * (160 - 32) / args.train_frequency
+    size = sum(p.numel() for optimizer in set(steps) for p in optimizer.param_groups[0]["params"])
+    assert size == sum(p.numel() for p in script.Agent(args, script.read_spaces(args)).parameters())

@@ -254,6 +254,32 @@ class Vector(gym.vector.VectorEnv):
         return self.t, np.where(filler, 0.0, 1.0), done, np.zeros_like(done), info
 
 
+class Line(gym.Env):
+    """A point on a line moves by its action. A step costs 1 unless it ends within 0.1 of the goal."""
+
+    action_space = Box(-1, 1, (1,))
+    observation_space = Dict(dict.fromkeys(["observation", "achieved_goal", "desired_goal"], Box(-9, 9, (1,))))
+
+    def __init__(self, length=4, start=0.0):
+        self.length, self.start = length, start
+
+    def observe(self):
+        return dict(observation=self.x.copy(), achieved_goal=self.x.copy(), desired_goal=self.goal)
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (np.abs(achieved - desired)[..., 0] > 0.1)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, (self.x, self.goal) = 0, np.array([[self.start], self.np_random.uniform(-1, 1, 1)], np.float32)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t, self.x = self.t + 1, self.x + action
+        reward = float(self.compute_reward(self.x, self.goal, {}))
+        return self.observe(), reward, False, self.t == self.length, {"is_success": reward == 0}
+
+
 class Screen(Idle):
     """`Steps` as an image, whose brightness is the step."""
 
@@ -315,6 +341,7 @@ class Screens(Vector):
 
 
 for kind in (
+    Line,
     Screen,
     BrokenScreen,
     Dot,

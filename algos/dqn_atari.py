@@ -1,0 +1,1334 @@
+"""Deep Q-learning from pixels (Mnih et al. 2015), with the refinements that Ape-X uses (Horgan et al. 2018,
+arXiv:1803.00933).
+
+Keep every step in a replay, and learn from samples of it what each action is worth: its reward, plus the worth of the
+best action after it. The policy takes the best action, and now and then a random one. Each refinement has a switch:
+
+    double      one network picks the next action and another values it, which curbs optimism    --no-double
+    dueling     Q is a state's value plus an action's advantage, so all actions share the first  --no-dueling
+    n-step      several rewards before the estimate, so that news travels back faster            --n-step 1
+    priorities  steps that surprised the network are sampled more often                          --priority-alpha 0
+    a ladder    each environment explores at a rate of its own                                   --epsilon-spread 0
+
+    python dqn_atari.py --env-id Pong-v5 --preset cpu --total-timesteps 9e5    # with no GPU
+    python dqn_atari.py --env-id ALE/Breakout-v5 --total-timesteps 1e7
+
+Departures from Ape-X:
+  - Acting and learning take turns in one process, and a new step gets the highest priority so far.
+  - Each pixel is standardised, the network is ppo_atari.py's, and Adam with a decaying rate trains it.
+  - A time limit is no terminal state: the value of the last observation stands in for the rest.
+"""
+
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "av>=18.1,<19", "envpool>=1.2.5,<1.3", "filelock>=4.7,<5", "gymnasium>=1.4,<1.5", "numpy>=2.4,<3",
+#     "torch>=2.13,<2.15", "tqdm>=4.70,<5", "tyro>=1.0.17,<2", "wandb>=0.32,<0.33",
+# ]
+# ///
+
+import collections
+import contextlib
+import copy
+import ctypes
+import difflib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import math
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+import uuid
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any, Literal, NamedTuple, Self, cast, get_type_hints
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+
+class Preset(NamedTuple):
+    frame_size: int
+    convolutions: list[tuple[int, int, int]]  # channels, kernel size, stride
+    hidden_size: int
+    learning_rate: float
+
+
+PRESETS = {
+    "nature": Preset(84, [(32, 8, 4), (64, 4, 2), (64, 3, 1)], 512, 6e-4),  # Mnih et al. 2015
+    "cpu": Preset(42, [(16, 4, 2), (32, 4, 2), (32, 3, 1)], 256, 1e-3),
+}
+STACKED_FRAMES = 4  # of an Atari game, in one observation
+
+
+@dataclass
+class Args:
+    """Train a policy with DQN on an Atari game, or on any images with discrete actions."""
+
+    env_id: str = "Pong-v5"  # Pong-v5, ALE/Pong-v5, PongNoFrameskip-v4, or your own as my_module:MyEnv-v0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object of arguments for the environment
+    seed: int = 1  # every source of randomness derives from it
+    total_timesteps: int = 1_000_000  # steps summed over all environments, rounded up to a whole batch
+    preset: Literal["nature", "cpu"] = "nature"  # 84 x 84 frames and the Nature CNN, or 42 x 42 and a small one
+
+    num_envs: int = 16  # environments stepped together
+    buffer_size: int = 1_000_000  # steps that the replay holds
+    learning_starts: int = 10_000  # steps of random actions before the first update
+    train_frequency: float = 32.0  # environment steps per update, whatever --num-envs is
+    batch_size: int = 128  # steps in an update
+    target_network_frequency: float = 2000.0  # environment steps between copies to the target network
+    learning_rate: float | None = None  # Adam's step size; if unset, 0.4 times the preset's
+    anneal_lr: bool = True  # decay the learning rate linearly to zero
+    gamma: float = 0.99  # discount factor
+    n_step: int = 3  # rewards in a target
+    double: bool = True  # let the learning network pick the next action, and the target network value it
+    dueling: bool = True  # give the network a separate output for the state's value
+    priority_alpha: float = 0.6  # a step is sampled in proportion to its error to this power; 0 is uniform
+    priority_beta: float = 0.4  # how much of the resulting bias the loss undoes at the start; it rises to 1
+    epsilon: float = 0.4  # the first environment's chance of a random action
+    epsilon_spread: float = 7.0  # the last one's is epsilon ** (1 + this), and the others' lie between
+    norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
+    pixel_horizon: int = 100_000  # steps over which the pixels' statistics forget
+    max_grad_norm: float = 10.0  # longer gradients are scaled down to this
+    mixed_precision: bool | None = None  # run the convolutions in bfloat16; if unset, where the hardware has it
+
+    cuda: bool = True  # use the GPU if there is one
+    compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
+    torch_deterministic: bool = True  # ask cuDNN for reproducible kernels
+    num_threads: int | None = None  # cores for the whole run; if unset, all that the process may use
+    subprocess_envs: bool = False  # give each Gymnasium environment a process of its own
+    run_dir: Path | None = None  # where the run is stored, or resumed from; if unset, a new one under runs/
+    save_model: bool = True  # keep a checkpoint
+    checkpoint_seconds: float = 60.0  # time between checkpoints
+    eval_episodes: int = 10  # episodes of the final evaluation
+    capture_video: bool = False  # record the final evaluation's first episode
+    exp_name: str = Path(__file__).stem  # names the experiment in W&B and in the default run directory
+    track: bool = False  # log to Weights & Biases
+    wandb_project_name: str = "briskrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    tensorboard: bool = False  # also write TensorBoard scalars
+
+    def __post_init__(self) -> None:
+        check_args(self)
+        require(self, " or ".join(PRESETS), lambda x: x in PRESETS, "preset")
+        if self.learning_rate is None:
+            self.learning_rate = round(0.4 * PRESETS[self.preset].learning_rate, 8)
+        require(self, "at least 1", lambda x: x >= 1, "buffer_size batch_size n_step pixel_horizon")
+        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma priority_alpha priority_beta epsilon")
+        require(self, "above 0", lambda x: x > 0, "train_frequency target_network_frequency max_grad_norm")
+        require(self, "at least 0", lambda x: x >= 0, "learning_starts learning_rate epsilon_spread")
+
+
+class PixelNormaliser(nn.Module):
+    """Standardises each pixel by its own recent mean and deviation.
+
+    Most of a screen is scenery that never changes, and a ball is a few pixels. Without the mean, the network
+    sees only what moves. Old frames fade from the statistics, since a better agent reaches other screens.
+
+    Until the first `update` it returns zeros, so the first batch is random play that leaves the encoder alone.
+    Weights fitted to raw frames would be a bad start. With `enabled` false it only ever divides by 255.
+    """
+
+    def __init__(self, shape: Sequence[int], horizon: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.horizon = horizon
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.zeros(shape))
+        self.scale = nn.Buffer(torch.full(shape, 0.0 if enabled else 1 / 255))
+
+    def update(self, frames: Tensor) -> None:
+        sample = frames[torch.randperm(len(frames))[:1024]].float()  # enough, since neighbours look alike
+        self.count.add_(len(frames))
+        weight, mean = (len(frames) / self.count.clamp(max=self.horizon)).clamp(max=1), sample.mean(0)
+        shift = mean - self.mean
+        self.var.lerp_(sample.sub_(mean).square_().mean(0), weight).add_(weight * (1 - weight) * shift**2)
+        self.mean.add_(weight * shift)
+        self.scale.copy_(1 / (self.var.sqrt() + 4))  # the 4 keeps a still pixel's flicker small
+
+    def forward(self, frames: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A whole-numbered mean makes the subtraction exact, in bfloat16 too."""
+        return frames.to(dtype, copy=True).sub_(self.mean.round().to(dtype)).mul_(self.scale.to(dtype)).clamp_(-5, 5)
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def make_encoder(channels: int, preset: Preset) -> nn.Sequential:
+    """From a batch of frames to a vector of features for each."""
+    layers, side = nn.Sequential(), preset.frame_size
+    for width, kernel_size, stride in preset.convolutions:
+        convolution = nn.Conv2d(channels, width, kernel_size, stride)
+        nn.init.orthogonal_(convolution.weight, math.sqrt(2))
+        nn.init.zeros_(convolution.get_parameter("bias"))
+        layers.extend([convolution, nn.ReLU(inplace=True)])
+        channels, side = width, (side - kernel_size) // stride + 1
+    size = preset.hidden_size
+    return layers.extend([nn.Flatten(), linear(channels * side**2, size), nn.LayerNorm(size), nn.ReLU()])
+
+
+class Agent(nn.Module):
+    """Q: the expected discounted return of each action. Frames are uint8, [batch, height, width, channels]."""
+
+    def __init__(self, args: Args, spaces: "Spaces", dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        preset, self.dtype = PRESETS[args.preset], dtype
+        self.obs_norm = PixelNormaliser(spaces.frame_shape, args.pixel_horizon, args.norm_pixels)
+        self.encoder = make_encoder(spaces.frame_shape[-1], preset)
+        self.advantages = linear(preset.hidden_size, spaces.action_size, gain=0.01)
+        self.value = linear(preset.hidden_size, 1, gain=0.01) if args.dueling else None
+
+    def encode(self, frames: Tensor) -> Tensor:
+        inputs = self.obs_norm(frames, self.dtype).permute(0, 3, 1, 2)  # a view, so memory stays channels-last
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            return self.encoder(inputs).float()
+
+    def forward(self, frames: Tensor) -> Tensor:
+        advantages = self.advantages(features := self.encode(frames))
+        if self.value is None:
+            return advantages
+        return self.value(features) + advantages - advantages.mean(-1, keepdim=True)
+
+
+class Transitions(NamedTuple):
+    """One row per step, which looks `n_step` steps ahead or to the end of its episode."""
+
+    obs: Tensor
+    next_obs: Tensor
+    actions: Tensor
+    returns: Tensor  # the discounted rewards on the way
+    discounts: Tensor  # gamma to the number of those, or 0 if the task ended
+    weights: Tensor  # of the row in the loss
+
+
+def dqn_loss(agent: Agent, target: Agent, batch: Transitions, args: Args) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """The loss, each row's error, and metrics. The error is
+
+        Q(obs, action) - return - discount * target Q(next_obs, argmax Q(next_obs))
+
+    A maximum over noisy estimates is too high. With --double, a second network's noise values the winner.
+    """
+    with torch.no_grad():
+        next_values = target(batch.next_obs)
+        best = (agent(batch.next_obs) if args.double else next_values).argmax(-1)
+        targets = batch.returns + batch.discounts * choose(next_values, best)
+    values = choose(agent(batch.obs), batch.actions)
+    loss = (batch.weights * nn.functional.huber_loss(values, targets, reduction="none")).mean()
+    return loss, (values - targets).detach(), {"td_loss": loss, "q_values": values.mean()}
+
+
+def choose(values: Tensor, actions: Tensor) -> Tensor:
+    return values.gather(-1, actions.unsqueeze(-1)).squeeze(-1)
+
+
+def ladder(args: Args) -> np.ndarray:
+    """Each environment's chance of a random action. Some explore boldly, while others get deep into the game."""
+    rungs = np.linspace(0, 1, args.num_envs) if args.num_envs > 1 else np.array([0.25])
+    return args.epsilon ** (1 + args.epsilon_spread * rungs)
+
+
+def explore(best: np.ndarray, epsilons: np.ndarray | float, choices: int) -> np.ndarray:
+    return np.where(np.random.random(len(best)) < epsilons, np.random.randint(choices, size=len(best)), best)
+
+
+class Priorities:
+    """A number for each slot of a ring, in a tree of sums: drawing in proportion to them takes logarithmic time."""
+
+    def __init__(self, size: int) -> None:
+        self.highest, self.levels = 1.0, [np.zeros((-(-size // 32), 32))]  # 32 children a node, and the leaves first
+        while len(self.levels[-1]) > 1:
+            self.levels.append(np.zeros((-(-len(self.levels[-1]) // 32), 32)))
+
+    def set(self, slots: np.ndarray, values: Any) -> None:
+        self.highest = float(np.max(values, initial=self.highest))
+        for level in self.levels:
+            level.reshape(-1)[slots] = values
+            slots = slots // 32
+            values = level[slots].sum(1)
+
+    def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Slots and their priorities, one from each of `count` equal parts of the total."""
+        points = (np.arange(count) + np.random.random(count)) / count * self.levels[-1].sum()
+        slots, rows = np.zeros(count, int), np.arange(count)
+        for level in reversed(self.levels):
+            ends = level[slots].cumsum(1)
+            points = np.minimum(points, np.nextafter(ends[:, -1], 0))  # or rounding could step past the last child
+            children = (ends <= points[:, None]).sum(1)
+            points -= np.where(children > 0, ends[rows, children - 1], 0)
+            slots = 32 * slots + children
+        return slots, self.levels[0].reshape(-1)[slots]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"highest": self.highest, "leaves": torch.from_numpy(self.levels[0])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.highest, sums = state["highest"], state["leaves"].numpy().ravel()
+        for level in self.levels:
+            level.reshape(-1)[: len(sums)] = sums
+            sums = level.sum(1)
+
+
+class FrameReplay:
+    """Prioritised n-step transitions. They name frames by number, so each is stored once, not in eight stacks."""
+
+    def __init__(self, args: Args, spaces: "Spaces") -> None:
+        self.args, self.depth = args, (atari_protocol(args) or {}).get("stack_num", 1)
+        self.shape = *spaces.frame_shape[:2], spaces.frame_shape[2] // self.depth
+        stack, number = ((self.depth,), np.int64), ((), np.float32)
+        frame_columns: Columns = dict(frame=(self.shape, np.uint8))
+        columns: Columns = dict(obs=stack, next_obs=stack, actions=((), np.int64), returns=number, discounts=number)
+        # Each episode has one frame more than steps, and the newest steps must never lose theirs.
+        frames = args.buffer_size * 21 // 20 + args.num_envs * 2 * self.depth * (args.n_step + self.depth)
+        require_room(args, frames * row_bytes(frame_columns) + args.buffer_size * (row_bytes(columns) + 24))
+        self.frames, self.steps = Replay(frames, frame_columns), Replay(args.buffer_size, columns)
+        self.priorities = Priorities(args.buffer_size)
+        self.stacks = np.zeros((args.num_envs, self.depth, *self.shape), np.uint8)  # what each environment shows now
+        self.ids = np.full((args.num_envs, self.depth), -1)
+        self.recent: list[collections.deque[Any]] = [collections.deque() for _ in range(args.num_envs)]
+
+    def see(self, frames: Tensor, envs: np.ndarray) -> None:
+        """Store what is new in these environments' observations: one frame, unless an episode has begun."""
+        stacks = frames.unflatten(3, (self.depth, -1)).movedim(3, 1).contiguous().numpy()
+        follows = (stacks[:, :-1] == self.stacks[envs, 1:]).all((1, 2, 3, 4)) & (self.ids[envs, 0] >= 0)
+        self.ids[envs[follows]] = np.column_stack([self.ids[envs[follows], 1:], self.frames.add(stacks[follows, -1])])
+        for i, stack in zip(envs[~follows], stacks[~follows]):
+            new = np.append(True, (stack[1:] != stack[:-1]).any((1, 2, 3)))  # a reset repeats its first frame
+            self.ids[i] = self.frames.add(stack[new])[new.cumsum() - 1]
+        self.stacks[envs] = stacks
+
+    def add(self, actions: np.ndarray, next_frames: Tensor, *outcome: np.ndarray) -> None:
+        """Record a step of every environment. It enters the replay `n_step` steps later, or when its episode ends."""
+        (rewards, terminated, done, real), gamma, obs, rows = outcome, self.args.gamma, self.ids.copy(), []
+        self.see(next_frames, np.arange(len(actions)))
+        for i in np.flatnonzero(real):
+            (recent := self.recent[i]).append((obs[i], actions[i], rewards[i]))
+            while len(recent) >= (1 if done[i] else self.args.n_step):
+                paid = sum(gamma**k * reward for k, (_, _, reward) in enumerate(recent))
+                discount = 0.0 if terminated[i] else gamma ** len(recent)
+                first_obs, action, _ = recent.popleft()
+                rows.append((first_obs, self.ids[i], action, paid, discount))
+        if rows:
+            slots = self.steps.add(*map(np.array, zip(*rows))) % self.steps.capacity
+            self.priorities.set(slots, self.priorities.highest)
+
+    def draw(self, beta: float, device: torch.device) -> tuple[np.ndarray, Transitions] | None:
+        """Slots and their transitions, if there are any. One that is drawn k times too often weighs k ** -beta."""
+        while self.priorities.levels[-1].any():
+            slots, priorities = self.priorities.draw(self.args.batch_size)
+            rows, age = self.steps.get(slots), (self.steps.count - 1 - slots) % self.steps.capacity
+            if (lost := (rows["obs"][:, 0] < self.frames.first) | (age >= len(self.steps))).any():
+                self.priorities.set(slots[lost], 0.0)  # short episodes use frames up faster than steps
+                continue
+            rows |= {name: self.frames.get(rows[name])["frame"] for name in ("obs", "next_obs")}
+            rows["weights"] = ((priorities.min() / priorities) ** beta).astype(np.float32)
+            batch = {name: torch.from_numpy(column).to(device) for name, column in rows.items()}
+            batch |= {name: batch[name].movedim(1, 3).flatten(3).contiguous() for name in ("obs", "next_obs")}
+            return slots, Transitions(**batch)
+        return None
+
+
+class FlatAdam(torch.optim.Adam):
+    """Adam with gradient clipping, on all of a module's parameters as one vector.
+
+    A small network's cost is the number of tensor operations, not their size. The parameters become views of
+    that vector, so move the module to its device first.
+    """
+
+    def __init__(self, module: nn.Module, lr: float, max_grad_norm: float) -> None:
+        self.parameters = [p for p in module.parameters() if p.requires_grad]
+        self.flat = nn.utils.parameters_to_vector(self.parameters).detach()
+        self.max_grad_norm = max_grad_norm
+        nn.utils.vector_to_parameters(self.flat, self.parameters)
+        super().__init__([self.flat], lr=lr, eps=1e-5, fused=True)
+
+    def minimise(self, loss: Tensor) -> Tensor:
+        """Take one step down the gradient, and return the gradient's norm before clipping."""
+        grad = torch.cat([g.flatten() for g in torch.autograd.grad(loss, self.parameters, materialize_grads=True)])
+        norm = torch.linalg.vector_norm(grad)
+        self.flat.grad = grad * (self.max_grad_norm / norm).clamp(max=1)
+        self.step()
+        return norm
+
+
+def updates_due(before: int, after: int, args: Args) -> range:
+    """The updates, numbered from 1, that fall due as the count of environment steps goes from `before` to `after`."""
+    first, last = (max(0, math.floor((n - args.learning_starts) / args.train_frequency)) for n in (before, after))
+    return range(first + 1, last + 1)
+
+
+def is_due(period: float, update: int, args: Args) -> bool:
+    """Whether a multiple of `period` environment steps has passed since the update before. Nothing has to divide."""
+    before, now = (args.learning_starts + n * args.train_frequency for n in (update - 1, update))
+    return period <= args.train_frequency or now // period > before // period
+
+
+@torch.no_grad()
+def play_step(agent: Agent, envs: "Envs", run: "Run", replay: FrameReplay, epsilons: np.ndarray | float) -> None:
+    """Step each environment once, into the replay."""
+    with run.timer("inference"):
+        frames = envs.spaces.to_frames(envs.obs, run.device)
+        actions = explore(agent(frames).argmax(-1).cpu().numpy(), epsilons, envs.spaces.action_size)
+        if run.args.norm_pixels:
+            agent.obs_norm.update(frames if envs.real.all() else frames[envs.real])
+    with run.timer("simulator"):
+        next_obs, rewards, terminated, done, real = envs.step(envs.spaces.to_bounds(actions))
+    replay.add(actions, envs.spaces.to_frames(next_obs), rewards, terminated, done, real)
+    if len(reset := np.flatnonzero(done & envs.real)):
+        replay.see(envs.spaces.to_frames(envs.obs[reset]), reset)
+
+
+def train(args: Args) -> Path:
+    """Train, or go on training, and return the run directory."""
+    spaces = read_spaces(args)
+    device = set_up_torch(args)
+    replay = FrameReplay(args, spaces)
+    agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
+    target = copy.deepcopy(agent).requires_grad_(False)  # with its own statistics, so that it stands quite still
+    first_rate, epsilons = cast(float, args.learning_rate), ladder(args)
+    optimizer = FlatAdam(agent, first_rate, args.max_grad_norm)
+    use_threads(args, work=len(optimizer.flat) * args.batch_size)
+    loss_fn = maybe_compile(lambda batch: dqn_loss(agent, target, batch, args), args)
+
+    def update(number: int, progress: float) -> dict[str, Tensor]:
+        if is_due(args.target_network_frequency, number, args):
+            target.load_state_dict(agent.state_dict())
+        if (drawn := replay.draw(args.priority_beta + progress * (1 - args.priority_beta), device)) is None:
+            return {}
+        loss, errors, parts = loss_fn(drawn[1])
+        parts["grad_norm"] = optimizer.minimise(loss)
+        errors = errors.abs().nan_to_num(1, 1).cpu().numpy()  # the log reports a loss that is not finite
+        replay.priorities.set(drawn[0], (errors + 1e-3) ** args.priority_alpha)
+        return {name: value.detach().clone() for name, value in parts.items()}  # a CUDA graph reuses its outputs
+
+    state = {"agent": agent, "target": target, "optimizer": optimizer}
+    stores = {"frames": replay.frames, "steps": replay.steps, "priorities": replay.priorities}
+    facts = dict(atari_protocol=atari_protocol(args), precision=str(agent.dtype))
+    with ReplayRun(args, spaces, device, state | stores, **facts) as run:
+        if run.finished:
+            return run.dir
+        if device.type == "cpu" and args.preset != "cpu":
+            print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
+        losses: dict[str, Tensor] = {}
+        with Envs(args, spaces, derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)) as envs:
+            replay.see(spaces.to_frames(envs.obs), np.arange(args.num_envs))
+            while (step := run.global_step + envs.steps) < run.total_steps:
+                progress = step / run.total_steps
+                learning_rate = first_rate * (1 - progress if args.anneal_lr else 1)
+                optimizer.param_groups[0]["lr"] = learning_rate
+
+                play_step(agent, envs, run, replay, 1.0 if step < args.learning_starts else epsilons)
+                with run.timer("update"):
+                    for number in updates_due(step, run.global_step + envs.steps, args):
+                        losses |= update(number, progress)
+                if envs.steps >= min(args.batch_size, run.total_steps - run.global_step):
+                    metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
+                    run.log(envs, metrics | {"charts/learning_rate": learning_rate})
+        run.finish()
+    return run.dir
+
+
+def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., np.ndarray]:
+    """The saved policy, on the CPU: a batch of raw observations in, allowed actions out.
+
+    If it is not deterministic, one action in a hundred is random.
+    """
+    checkpoint = load_checkpoint(Path(run_dir))
+    spaces = Spaces(**checkpoint["spaces"])
+    agent = Agent(Args(**load_config(Path(run_dir))["args"]), spaces)
+    agent.load_state_dict(checkpoint["agent"])
+
+    @torch.no_grad()
+    def policy(obs: Any, episode_start: np.ndarray | None = None) -> np.ndarray:
+        best = agent(spaces.to_frames(obs)).argmax(-1).numpy()
+        return spaces.to_bounds(best if deterministic else explore(best, 0.01, spaces.action_size))
+
+    return policy
+
+
+# ---- plumbing: environments, the run directory, evaluation and the command line. No algorithm below. ----
+
+PIECE_BYTES = 2**26  # of a file under replay/
+MAX_EVAL_STEPS = 50_000  # cuts an episode that never ends
+MAX_VIDEO_FRAMES = 600  # without a GPU, MuJoCo draws about ten a second
+# Flags that a resumed run may change, because they do not affect what is learned.
+FREE_FLAGS = (
+    "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds "
+    "eval_episodes capture_video exp_name track wandb_project_name wandb_entity tensorboard"
+).split()
+SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
+
+
+class UsageError(ValueError):
+    """The request cannot be met as it stands. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run failed, and a traceback would not help. Exit status 1."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, rule: str, holds: Callable[[Any], bool], names: str) -> None:
+    for name in names.split():
+        if (value := getattr(args, name)) is not None and not holds(value):
+            raise UsageError(f"{flag(name)} must be {rule}, not {value!r}.")
+
+
+def check_args(args: Args) -> None:
+    """Convert and check the flags that every script has."""
+    try:
+        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
+        args.env_kwargs = {
+            **json.loads(text, parse_constant={"Infinity": math.inf, "-Infinity": -math.inf}.__getitem__)
+        }
+    except (ValueError, TypeError, KeyError):
+        example = '{"terminate_when_unhealthy": false}'
+        raise UsageError(f"--env-kwargs must be a JSON object such as '{example}', not {args.env_kwargs!r}.") from None
+    require(args, "finite", lambda x: not isinstance(x, float) or math.isfinite(x), " ".join(vars(args)))
+    require(args, "at least 0", lambda x: x >= 0, "seed eval_episodes checkpoint_seconds")
+    require(args, "at least 1", lambda x: x >= 1, "total_timesteps num_envs num_threads")
+    require(args, "at most 16384", lambda x: x <= 16384, "num_envs num_threads")
+    args.total_timesteps = math.ceil(args.total_timesteps)
+
+
+def derive_seeds(*purpose: int | str, n: int = 1) -> list[int]:
+    """Unrelated seeds. The usual seed + i would give runs 1 and 2 nearly the same environments."""
+    return random.Random(repr(purpose)).sample(range(2**31), n)
+
+
+def seed_globals(*purpose: int | str) -> None:
+    for seed_fn in (random.seed, np.random.seed, torch.manual_seed):
+        seed_fn(derive_seeds(*purpose)[0])
+
+
+def count_threads(args: Args) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return args.num_threads or cores
+
+
+def set_up_torch(args: Args) -> torch.device:
+    seed_globals(args.seed)
+    torch.set_num_threads(1)  # so that the initial weights do not depend on the machine's size
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def use_threads(args: Args, work: int) -> None:
+    """Threads slow small tensors down, so torch gets one per ten million multiplications in a forward pass."""
+    torch.set_num_threads(min(count_threads(args), max(1, work // 10**7)))
+
+
+def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
+    """bfloat16 needs no loss scaling, but is slower than float32 on hardware that has to emulate it."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if (native if args.mixed_precision is None else args.mixed_precision) else torch.float32
+
+
+def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    """Compile a function that draws no noise and steps no optimizer, which a CUDA graph would freeze."""
+    on_gpu = args.cuda and torch.cuda.is_available()
+    if not (on_gpu if args.compile is None else args.compile):
+        return function
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device="cuda" if on_gpu else "cpu"))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"torch.compile fails here ({cause}). Install a C++ compiler or pass --no-compile.") from error
+    compiled = torch.compile(function, mode="reduce-overhead" if on_gpu else None, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()  # the graph may now overwrite its previous outputs
+        outputs = compiled(*inputs)
+        return outputs.clone() if isinstance(outputs, Tensor) else outputs  # a rollout keeps its actions
+
+    return call
+
+
+@dataclass
+class Spaces:
+    """Translates between the environment's spaces and the network's. Saved, so a policy loads without its task."""
+
+    obs_shape: list[int]
+    height_axis: int  # in that shape. The width follows it, and all other axes count as channels.
+    frame_size: int
+    action_size: int
+    action_start: int
+
+    def __post_init__(self) -> None:
+        self.obs_size, pixels = math.prod(self.obs_shape), self.obs_shape[self.height_axis : self.height_axis + 2]
+        self.frame_shape = self.frame_size, self.frame_size, self.obs_size // math.prod(pixels)
+
+    def to_frames(self, obs: Any, device: torch.device | None = None) -> Tensor:
+        """A batch of observations as uint8 [batch, height, width, channels], scaled to the preset's size."""
+        obs, axis = np.asarray(obs), self.height_axis + 1
+        if obs.dtype != np.uint8 or list(obs.shape[1:]) != self.obs_shape:
+            raise UsageError(f"expected a batch of uint8 {tuple(self.obs_shape)}, not {obs.dtype} {obs.shape}.")
+        frames = torch.from_numpy(np.require(obs, requirements=["C", "W"])).movedim((axis, axis + 1), (1, 2))
+        frames = frames.reshape(*frames.shape[:3], -1)
+        if frames.shape[1:3] != (size := self.frame_shape[:2]):
+            frames = nn.functional.interpolate(frames.movedim(3, 1), size, mode="bilinear", antialias=True)
+            frames = frames.movedim(1, 3)
+        if device and device.type == "cuda":
+            frames = frames.pin_memory().to(device, non_blocking=True)
+        return frames.contiguous()
+
+    def to_bounds(self, actions: np.ndarray) -> np.ndarray:
+        return actions + self.action_start
+
+
+def find_height_axis(shape: Sequence[int]) -> int:
+    """Of three axes, two equal neighbours are the sides, or else the channels are the shorter end."""
+    if len(shape) != 3:
+        return len(shape) // 4  # [height, width], or a stack of colour frames, [stack, height, width, colour]
+    return int(shape[0] != shape[1] and (shape[1] == shape[2] or shape[0] < shape[2]))
+
+
+def read_spaces(args: Args) -> Spaces:
+    """Look at one environment, and refuse what this script cannot train."""
+    with contextlib.closing(make_vector_env(args, seeds=[0])) as env:
+        observations, actions = env.single_observation_space, env.single_action_space
+        if backend(args.env_id) == "envpool" and env.config["max_num_players"] > 1:
+            raise UsageError(f"{args.env_id} has several players. Wrap it as a Gymnasium environment for one.")
+    shape = list(observations.shape or [])
+    if not isinstance(observations, gym.spaces.Box) or observations.dtype != np.uint8 or not 2 <= len(shape) <= 4:
+        other = "ppo_continuous.py" if isinstance(actions, gym.spaces.Box) else "ppo_discrete.py"
+        raise UsageError(
+            f"observations must be one uint8 image, not {observations}. Convert them in a wrapper, "
+            f"or for vectors use {other}."
+        )
+    if not isinstance(actions, gym.spaces.Discrete):
+        raise UsageError(f"with images, actions must be Discrete, not {actions}. Convert them in a wrapper.")
+    return Spaces(shape, find_height_axis(shape), PRESETS[args.preset].frame_size, int(actions.n), int(actions.start))
+
+
+def import_envpool() -> Any:
+    """In envpool 1.2.5, MuJoCo can only render if EGL was loaded first."""
+    if sys.platform == "linux" and "envpool" not in sys.modules:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
+    return importlib.import_module("envpool")
+
+
+@functools.cache
+def find_game(env_id: str) -> tuple[str, float] | None:
+    """For an Atari game, envpool's id and the chance of a sticky action that the given id stands for."""
+    envpool = import_envpool()
+    names = {r"(\w+)-v5": 0.0, r"ALE/(\w+)-v5": 0.25, r"(\w+)NoFrameskip-v4": 0.0, r"(\w+)NoFrameskip-v0": 0.25}
+    for pattern, sticky in names.items():
+        if (match := re.fullmatch(pattern, env_id)) and (game := f"{match[1]}-v5") in envpool.list_all_envs():
+            return (game, sticky) if "noop_max" in envpool.make_spec(game).config._fields else None
+    return None
+
+
+def atari_protocol(args: Args) -> dict[str, Any] | None:
+    """envpool's arguments for an Atari game, with --env-kwargs laid over the standard ones."""
+    if (game := find_game(args.env_id)) is None:
+        return None
+    size = PRESETS[args.preset].frame_size
+    protocol: dict[str, Any] = dict(task_id=game[0], repeat_action_probability=game[1], full_action_space=False)
+    protocol |= dict(img_height=size, img_width=size, stack_num=STACKED_FRAMES, frame_skip=4, noop_max=30)
+    protocol |= dict(use_fire_reset=True, episodic_life=True, reward_clip=True, max_episode_steps=27_000)
+    protocol |= args.env_kwargs
+    for name in ("stack_num", "frame_skip", "noop_max", "img_height", "img_width"):  # envpool would crash or hang
+        if not isinstance(value := protocol[name], int) or value < 1:
+            raise UsageError(f"{name} in --env-kwargs must be a whole number of at least 1, not {value!r}.")
+    return protocol
+
+
+def backend(env_id: str) -> str:
+    return "envpool" if find_game(env_id) or env_id in import_envpool().list_all_envs() else "gymnasium"
+
+
+def make_vector_env(args: Args, seeds: list[int], render: bool = False) -> Any:
+    ours = "num_envs batch_size num_threads seed env_seed env_type max_num_players render_mode vectorization_mode"
+    if taken := sorted(args.env_kwargs.keys() & [*ours.split(), "task_id"]):
+        raise UsageError(f"the script sets {taken[0]!r} itself. Remove it from --env-kwargs, and see --help.")
+    kwargs: dict[str, Any] = {**args.env_kwargs, "num_envs": len(seeds)} | (
+        {"render_mode": "rgb_array"} if render else {}
+    )
+    envpool = import_envpool()
+    if backend(args.env_id) == "envpool":
+        threads = min(count_threads(args), len(seeds))
+        kwargs |= atari_protocol(args) or {"task_id": args.env_id}
+        try:
+            return envpool.make_gymnasium(env_seed=seeds, num_threads=threads, **kwargs)
+        except (TypeError, ValueError, AssertionError) as error:
+            known = envpool.make_spec(kwargs["task_id"]).config._asdict()
+            known = {key: known[key] for key in list(known)[list(known).index("max_episode_steps") :]}
+            raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {known}.") from error
+
+    module, _, name = args.env_id.rpartition(":")
+    if module and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if module:
+            if not all(part.isidentifier() for part in module.split(".")):
+                raise UsageError(f"{module!r} is not a module name. Write --env-id as my_module:MyEnv-v0.")
+            importlib.import_module(module)
+        if name not in gym.registry:
+            near = difflib.get_close_matches(name, {*gym.registry, *envpool.list_all_envs()}, n=3, cutoff=0.5)
+            hint = f"Did you mean {' or '.join(near)}? " if near else ""
+            raise UsageError(f"there is no environment {name!r}. {hint}Name your own as my_module:MyEnv-v0.")
+        spec = gym.registry[name]
+        if spec.vector_entry_point and not (args.subprocess_envs and spec.entry_point):
+            return gym.make_vec(spec, vectorization_mode="vector_entry_point", **kwargs)
+        mode = "async" if args.subprocess_envs else "sync"
+        return gym.make_vec(spec, vectorization_mode=mode, vector_kwargs={"autoreset_mode": "Disabled"}, **kwargs)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # an import inside the user's module
+        raise UsageError(f"there is no module {module!r}. Install it, or run from the folder that holds it.") from error
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"{name} needs another package: {error}") from error
+    except TypeError as error:
+        match = re.search("unexpected keyword argument '(.*?)'", str(error))
+        if not match or match[1] not in args.env_kwargs:
+            raise
+        raise UsageError(f"{name} takes no {match[1]!r}. Correct it in --env-kwargs, or remove it.") from error
+
+
+class Envs:
+    """envpool or Gymnasium behind one `step`. After it, `obs` is what to act on next, resets included.
+
+    On Atari, `step` returns what the agent learns from: clipped rewards, and an end at each lost life.
+    `points`, `game_over` and `episodes` tell what a player would see.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, seeds: list[int], render: bool = False) -> None:
+        self.spaces, self.is_pool, self.is_atari = spaces, backend(args.env_id) == "envpool", find_game(args.env_id)
+        self.env = make_vector_env(args, seeds, render)
+        self.autoreset = gym.vector.AutoresetMode(self.env.metadata.get("autoreset_mode", "NextStep")).value
+        takes_list = isinstance(self.env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+        self.obs = self.env.reset(seed=None if self.is_pool else seeds if takes_list else seeds[0])[0]
+        self.real = np.ones(len(seeds), bool)  # false where the coming step only resets
+        self.returns, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        self.steps = 0  # with `episodes`, what `Run.log` has not taken yet
+        self.episodes: list[tuple[int, float, int]] = []  # the step at which it ended, return, length
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return (next_obs, reward, terminated, done, real). Where an episode ended, `next_obs` is its last frame."""
+        next_obs, rewards, terminated, truncated, info = self.env.step(actions)
+        if not np.isfinite(rewards).all():
+            raise RunError("non-finite reward. Look for NaN or overflow in the environment.")
+        self.obs, real, done = next_obs, self.real, np.logical_or(terminated, truncated)
+        outcome = np.array(rewards, np.float32), np.array(terminated, bool), done, real
+        self.points = (info["reward"] if self.is_atari else rewards) * real
+        self.game_over = np.logical_or(info["terminated"], truncated) if self.is_atari else done
+        self.real = np.ones_like(real)
+        if done.any():
+            ids, next_obs = np.flatnonzero(done), next_obs.copy()
+            if self.is_pool:  # its next step would only reset, so take that step now
+                self.obs[ids], *_, after = self.env.step(actions[ids], ids)
+                if self.is_atari:  # a game can also run out during the no-ops that follow a lost life
+                    self.game_over[ids] |= after["lives"] > info["lives"][ids]
+            elif self.autoreset == "Disabled":
+                self.obs = self.env.reset(options={"reset_mask": done.copy()})[0]
+            elif self.autoreset == "SameStep":
+                next_obs[ids] = np.stack(info["final_obs"][ids])
+            elif done.all():
+                self.obs = self.env.step(actions)[0]
+            else:  # no way to reset some rows and hold the others still
+                self.real = ~done
+        self.steps += int(np.count_nonzero(real))
+        self.returns += self.points
+        self.lengths += real
+        for i in np.flatnonzero(self.game_over):
+            self.episodes.append((self.steps, float(self.returns[i]), int(self.lengths[i])))
+            self.returns[i], self.lengths[i] = 0, 0
+        return next_obs, *outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type and isinstance(self.env, gym.vector.AsyncVectorEnv):
+            self.env.closed = True  # a polite close would wait for workers that are busy or dead
+            for process in self.env.processes:
+                process.kill()
+        else:
+            self.env.close()
+        del self.env  # envpool's threads end with the last reference
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file so that a crash or a full disk leaves the old one whole."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_config(run_dir: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((run_dir / "config.json").read_bytes())
+        if config["format"] != 1 or not isinstance(config["args"], dict):
+            raise ValueError(f"format {config['format']}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{run_dir} has no readable config.json of format 1 ({error}). Check the path.") from error
+    return dict(config)
+
+
+def load_checkpoint(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / "checkpoint.pt"
+    if not path.exists():
+        raise UsageError(f"{run_dir} has no checkpoint.pt. Wait for the first save, or train with --save-model.")
+    try:
+        with path.open("rb") as file:
+            if zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+                raise ValueError("wrong checksum")
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        if "progress" not in checkpoint:
+            raise ValueError("not a checkpoint")
+        return dict(checkpoint)
+    except Exception as error:
+        raise RunError(f"{path} is damaged. Restore a copy, or delete it to train from the start.") from error
+
+
+class Tracker:
+    """Weights & Biases, which may fail at any moment without ending the run."""
+
+    def __init__(self, args: Args, run_dir: Path, config: dict[str, Any]) -> None:
+        self.run: Any = None
+        if not args.track:
+            return
+        with self.guard():
+            import wandb
+
+            mode: Any = wandb.setup().settings.mode
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                print("W&B has no login, so it logs offline. To upload later: `wandb login`, then `wandb sync`.")
+                mode = "offline"
+            self.run = wandb.init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                id=config["wandb_id"],
+                resume="allow" if mode == "online" else None,
+                name=f"{args.env_id}__{args.exp_name}__{args.seed}",
+                group=os.environ.get("WANDB_RUN_GROUP", args.exp_name),
+                config=config["args"] | {key: config[key] for key in config if key not in ("args", "wandb_id")},
+                dir=run_dir,
+                mode=mode,
+                settings=wandb.Settings(console="off", quiet=True, finish_timeout=60),
+            )
+            self.run.define_metric("*", step_metric="global_step")
+            self.run.log_code(str(run_dir), "source-" + config["source_sha256"][:12])
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            print(f"W&B failed ({error}). The run goes on, with its logs in metrics.jsonl.", file=sys.stderr)
+            self.run = None
+
+    def log(self, row: dict[str, Any], video: Path | None = None) -> None:
+        if self.run:
+            with self.guard():
+                self.run.log(row | ({"video": sys.modules["wandb"].Video(str(video), format="mp4")} if video else {}))
+
+    def close(self, failed: bool) -> None:
+        if self.run:
+            with self.guard():
+                self.run.finish(exit_code=int(failed))
+
+
+class Run:
+    """The run directory, logs, progress bar, checkpoints and signals. Entering it restores `state`, if saved.
+
+    `facts` are whatever else defines the run, to be printed and recorded.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, device: torch.device, state: dict[str, Any], **facts: Any) -> None:
+        self.args, self.spaces, self.device, self.state = args, spaces, device, state
+        self.facts = {name: fact for name, fact in facts.items() if fact is not None}
+        name = re.sub(r"[^\w.-]+", "_", f"{args.env_id[-60:]}__{args.exp_name[:40]}__{args.seed}")
+        self.dir = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+        self.total_steps = -(-args.total_timesteps // args.batch_size) * args.batch_size
+        self.global_step = 0
+        self.progress: dict[str, Any] = dict(global_step=0, wall_time=0.0, log_bytes=0, late_sum=0.0, late_count=0)
+        self.seconds = {"simulator": 0.0, "inference": 0.0, "update": 0.0}
+        self.episodes: list[tuple[float, int]] = []  # since the last row of the log
+        self.snapshot: dict[str, Any] | None = None  # the state at that row, which a signal saves
+        self.cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self.cleanup:
+            try:
+                config = self.claim_directory()
+            except filelock.Timeout:
+                raise UsageError(f"{self.dir} is in use by another run. Stop it, or pass another --run-dir.") from None
+            except OSError as error:
+                raise UsageError(f"cannot write to {self.dir} ({error.strerror}). Pass another --run-dir.") from error
+            if self.finished:
+                print(f"{self.dir} is already finished. To train again, pass another --run-dir.")
+            else:
+                self.restore()
+                self.open_logs(config)
+            self.cleanup = self.cleanup.pop_all()
+        return self
+
+    def claim_directory(self) -> dict[str, Any]:
+        """Lock the directory, and record this run in it or check that it holds this run."""
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if not (self.dir / "result.json").exists():
+            self.cleanup.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        config: dict[str, Any] = {
+            "format": 1,
+            "args": json.loads(json.dumps(asdict(self.args), default=str)),
+            "backend": backend(self.args.env_id),
+            "device": self.device.type,
+            "threads": count_threads(self.args),
+            **self.facts,
+            "versions": {name: importlib.metadata.version(name) for name in ("torch", "numpy", "envpool", "gymnasium")},
+            "source_sha256": hashlib.sha256(SOURCE).hexdigest(),
+            "wandb_id": uuid.uuid4().hex[:12],
+        }
+        if any((self.dir / name).exists() for name in "config.json script.py metrics.jsonl checkpoint.pt".split()):
+            stored = load_config(self.dir)
+            changes = [
+                f"{flag(name)} was {stored['args'].get(name)!r}, now {value!r}"
+                for name, value in config["args"].items()
+                if name not in FREE_FLAGS and stored["args"].get(name) != value
+            ]
+            changes += ["the script's source differs"] * (stored.get("source_sha256") != config["source_sha256"])
+            if changes:
+                raise UsageError(
+                    f"{self.dir} holds a different run: {'; '.join(changes)}. "
+                    f"To resume it, run {self.dir / 'script.py'} with the flags it had. Or pass another --run-dir."
+                )
+            config["wandb_id"] = stored["wandb_id"]
+        for name, content in (("config.json", json.dumps(config, indent=2).encode()), ("script.py", SOURCE)):
+            if not (self.dir / name).exists():
+                with replacing(self.dir / name) as file:
+                    file.write(content)
+        self.finished = (self.dir / "result.json").exists()
+        return config
+
+    def restore(self) -> None:
+        self.resumed = (self.dir / "checkpoint.pt").exists()
+        if self.resumed:
+            checkpoint = load_checkpoint(self.dir)
+            for name, item in self.state.items():
+                item.load_state_dict(checkpoint[name])
+            self.progress, self.seconds = checkpoint["progress"], checkpoint["seconds"]
+            self.global_step = self.progress["global_step"]
+            seed_globals(self.args.seed, self.global_step)
+
+    def open_logs(self, config: dict[str, Any]) -> None:
+        args, enter = self.args, self.cleanup.enter_context
+        rounded = f" ({args.total_timesteps:,} rounded up to whole batches of {args.batch_size:,})"
+        print(f"{args.env_id} | backend {config['backend']} | device {self.device} | threads {config['threads']}")
+        for name, fact in self.facts.items():
+            print(name.replace("_", " "), json.dumps(fact))
+        print(f"budget {self.total_steps:,} steps" + rounded * (self.total_steps != args.total_timesteps))
+        print(f"run directory {self.dir}" + f" (resuming at step {self.global_step:,})" * self.resumed, flush=True)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        self.log_file = enter((self.dir / "metrics.jsonl").open("ab", buffering=0))
+        # Rows after the checkpoint describe steps that are about to be taken again.
+        self.log_file.truncate(min(self.progress["log_bytes"], self.log_file.tell()))
+        self.writer = None
+        if args.tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError as error:
+                raise UsageError("--tensorboard needs another package: pip install tensorboard") from error
+            self.writer = enter(SummaryWriter(str(self.dir), purge_step=self.global_step + 1))
+        self.tracker = Tracker(args, self.dir, config)
+        self.cleanup.push(lambda error_type, *_: self.tracker.close(failed=error_type is not None))
+        pause = 0.25 if sys.stderr.isatty() else 30
+        self.bar = tqdm(total=self.total_steps, initial=self.global_step, unit=" steps", unit_scale=True, miniters=1)
+        enter(self.bar).mininterval = pause
+        self.saved_at = time.perf_counter()
+        self.started_at = self.saved_at - self.progress["wall_time"]
+
+    def interrupt(self, number: int, _frame: object) -> None:
+        for other in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(other, signal.SIG_IGN)  # a second one must not cut the save short
+        raise SystemExit(128 + number)
+
+    @contextlib.contextmanager
+    def timer(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - start
+
+    def log(self, envs: Envs, metrics: dict[str, float]) -> None:
+        """Count the steps taken since the last call, write a row of the log, and save when it is time."""
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(f"non-finite loss after step {self.global_step:,} ({broken[0]}). Lower --learning-rate.")
+        for step, episode_return, length in envs.episodes:
+            self.episodes.append((episode_return, length))
+            if self.global_step + step > 0.9 * self.total_steps:
+                self.progress["late_sum"] += episode_return
+                self.progress["late_count"] += 1
+        self.global_step += envs.steps
+        envs.steps, envs.episodes = 0, []
+        # Tiny batches share a row, so that a million steps never make more than 2,000.
+        next_row = self.progress["global_step"] + min(self.total_steps, 1_000_000) / 2000
+        if self.global_step < min(next_row, self.total_steps):
+            return
+
+        wall_time = time.perf_counter() - self.started_at
+        row = {"global_step": self.global_step, "wall_time": wall_time, "charts/SPS": self.global_step / wall_time}
+        row |= metrics | {f"time/{name}": seconds for name, seconds in self.seconds.items()}
+        if self.episodes:
+            returns, lengths = np.array(self.episodes).T
+            row["charts/episodes"] = len(returns)
+            row["charts/episodic_return"] = float(returns.mean())
+            row["charts/episodic_length"] = float(lengths.mean())
+            row["charts/average_reward"] = float((returns / lengths).mean())
+            self.bar.set_postfix_str(f"return {returns.mean():,.1f}", refresh=False)
+            self.episodes = []
+        with self.writing("metrics.jsonl"):
+            line = json.dumps(row).encode() + b"\n"
+            while line:  # a write to a nearly full disk can be short
+                line = line[self.log_file.write(line) :]
+        self.progress.update(global_step=self.global_step, wall_time=wall_time, log_bytes=self.log_file.tell())
+        state = {name: item.state_dict() for name, item in self.state.items()}
+        self.snapshot = copy.deepcopy(state | {"progress": self.progress, "seconds": self.seconds})
+        self.tracker.log(row)
+        if self.writer:
+            for name, value in row.items():
+                self.writer.add_scalar(name, value, self.global_step)
+        self.bar.update(self.global_step - self.bar.n)
+        if self.args.save_model and time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+            raise RunError(
+                f"cannot write {self.dir / name} ({error.__context__ or error}). "
+                f"Free some disk space, then resume with --run-dir {self.dir}"
+            ) from error
+
+    def save(self) -> None:
+        if self.snapshot:
+            with self.writing("checkpoint.pt"), replacing(self.dir / "checkpoint.pt") as file:
+                os.fsync(self.log_file.fileno())
+                torch.save(self.snapshot | {"spaces": asdict(self.spaces)}, file)
+        self.saved_at = time.perf_counter()
+
+    def finish(self) -> None:
+        """Save, evaluate, and write result.json, which marks the run as finished."""
+        self.bar.close()
+        self.save()
+        episodes, video, returns = self.args.eval_episodes, None, None
+        if self.args.capture_video:
+            try:
+                returns = evaluate(self.dir, episodes=max(episodes, 1), video=self.dir / "video.mp4")[:episodes]
+                video = self.dir / "video.mp4"
+            except Exception as error:  # one that has nothing to do with video comes back below
+                print(f"No video: {error}", file=sys.stderr)
+        if returns is None:
+            returns = evaluate(self.dir, episodes=episodes)
+        result = {name: self.progress[name] for name in ("global_step", "wall_time")}
+        count = self.progress["late_count"]
+        result |= {"train_return": self.progress["late_sum"] / count if count else None, "eval_returns": returns}
+        scores = {"train_return": result["train_return"], "eval_return": np.mean(returns) if returns else None}
+        self.tracker.log({"global_step": self.global_step, **scores}, video)
+        with self.writing("result.json"), replacing(self.dir / "result.json") as file:
+            file.write(json.dumps(result, indent=2).encode())
+        if not (self.args.save_model or self.resumed):
+            (self.dir / "checkpoint.pt").unlink()
+        print(" | ".join(f"{name} {'none' if x is None else f'{x:,.2f}'}" for name, x in scores.items()))
+
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if error_type is SystemExit and self.args.save_model:
+                self.bar.close()
+                self.save()
+                print(f"Stopped. To resume, run the same command with --run-dir {self.dir}", file=sys.stderr)
+        finally:
+            self.cleanup.__exit__(error_type, error, traceback)
+
+
+Columns = dict[str, tuple[tuple[int, ...], type]]  # by name, the shape and type of one row
+
+
+class Replay:
+    """A ring of rows. They are numbered from the start of the run, and those from `first` up to `count` are held.
+
+    On disk it is a folder of pieces, each written once and named for its first row. A checkpoint holds only the two
+    numbers, so whatever was written after it can be told apart and dropped.
+    """
+
+    def __init__(self, capacity: int, columns: Columns) -> None:
+        self.capacity, self.first, self.count, self.written = capacity, 0, 0, 0
+        self.columns: dict[str, np.ndarray] = {
+            name: np.zeros((capacity, *shape), kind) for name, (shape, kind) in columns.items()
+        }
+
+    def __len__(self) -> int:
+        return self.count - self.first
+
+    def add(self, *columns: np.ndarray) -> np.ndarray:
+        """Append rows over the oldest, and return their numbers."""
+        ids = np.arange(self.count, self.count + len(columns[0]))
+        self.first, self.count = max(self.first, self.count + len(ids) - self.capacity), self.count + len(ids)
+        for column, rows in zip(self.columns.values(), columns, strict=True):
+            column[ids % self.capacity] = rows
+        return ids
+
+    def get(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: column.take(ids % self.capacity, 0) for name, column in self.columns.items()}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"first": self.first, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.first, self.count, self.written = state["first"], state["count"], state["count"]
+
+    def write(self, folder: Path, state: dict[str, int]) -> None:
+        """Write the new rows of an earlier `state_dict`, and drop from it any that were overwritten unwritten."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.first > self.written:
+            self.written = state["first"] = min(self.first, state["count"])
+        size = max(1, PIECE_BYTES // sum(column[0].nbytes for column in self.columns.values()))
+        for start in range(self.written, state["count"], size):
+            rows: dict[str, Any] = self.get(np.arange(start, end := min(start + size, state["count"])))
+            with replacing(folder / f"{start:012d}-{end:012d}.npz") as file:
+                np.savez(file, **rows)
+            self.written = end
+
+    def read(self, folder: Path) -> None:
+        """Fill the ring as `load_state_dict` described it."""
+        position = self.first
+        for start, end, path in prune_pieces(folder, self.state_dict()):
+            if start > position:
+                break
+            with np.load(path) as piece:
+                for name, column in self.columns.items():
+                    column[np.arange(position, end) % self.capacity] = piece[name][position - start :]
+            position = end
+        if position < self.count:
+            raise ValueError(f"row {position:,} is missing")
+
+
+def prune_pieces(folder: Path, state: dict[str, int]) -> list[tuple[int, int, Path]]:
+    """Delete the pieces that a checkpoint does not need, and return the others with their first row and their end."""
+    kept = []
+    for path in sorted(folder.glob("*.npz")):
+        if match := re.fullmatch(r"(\d{12})-(\d{12})", path.stem):
+            if state["first"] < int(match[2]) <= state["count"]:
+                kept.append((int(match[1]), int(match[2]), path))
+            else:
+                path.unlink()
+    return kept
+
+
+def row_bytes(columns: Columns) -> int:
+    return sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in columns.values())
+
+
+def free_memory() -> float:
+    free = math.inf
+    with contextlib.suppress(AttributeError, ValueError, OSError, IndexError):
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    with contextlib.suppress(ValueError, OSError):  # a container's limit, if there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def require_room(args: Args, size: int) -> None:
+    """Refuse a replay of `size` bytes now, not hours later when it has filled memory or the disk."""
+    folder = Path(args.run_dir or "runs").absolute()
+    if (folder / "result.json").exists():
+        return
+    if size > (free := free_memory()):
+        raise UsageError(
+            f"the replay needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. Lower --buffer-size."
+        )
+    size = size * min(args.total_timesteps, args.buffer_size) // args.buffer_size
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if args.save_model and size > free + sum(path.stat().st_size for path in folder.glob("replay/*/*.npz")):
+        raise UsageError(
+            f"the replay needs {size / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} GB is free at {folder}. "
+            "Lower --buffer-size, or pass another --run-dir or --no-save-model."
+        )
+
+
+class ReplayRun(Run):
+    """Keeps each `Replay` of the state under replay/. Its rows reach the disk before a checkpoint that counts them."""
+
+    def replays(self) -> list[tuple[str, Replay, Path]]:
+        return [(name, x, self.dir / "replay" / name) for name, x in self.state.items() if isinstance(x, Replay)]
+
+    def restore(self) -> None:
+        super().restore()
+        if self.args.learning_starts >= self.total_steps:
+            print(f"Nothing will be learned: the budget ends within --learning-starts {self.args.learning_starts}.")
+        for _, replay, folder in self.replays() * (self.global_step < self.total_steps):
+            try:
+                replay.read(folder)
+            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                raise RunError(
+                    f"{folder} is damaged ({error}). Restore a copy, or delete checkpoint.pt to train from the start."
+                ) from error
+
+    def save(self) -> None:
+        snapshot: Any = self.snapshot
+        replays = self.replays() * bool(snapshot and self.args.save_model)
+        with self.writing("replay"):
+            for name, replay, folder in replays:
+                replay.write(folder, snapshot[name])
+        super().save()
+        for name, _, folder in replays:
+            prune_pieces(folder, snapshot[name])
+
+
+def render(envs: Envs) -> np.ndarray:
+    """A picture of the first environment."""
+    try:
+        if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "eglGetProcAddress"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
+        elif sys.platform == "linux" and "envpool.mujoco" in str(type(envs.env).__mro__):
+            raise RuntimeError("EGL was not loaded before envpool")  # drawing would end the process
+        frame: Any = (
+            envs.env.envs[0].render() if isinstance(envs.env, gym.vector.SyncVectorEnv) else envs.env.render()[0]
+        )
+        return np.ascontiguousarray(frame[: len(frame) // 2 * 2, : len(frame[0]) // 2 * 2])  # H.264 wants even sides
+    except Exception as error:
+        raise RunError(
+            f"cannot render ({error}). Your own environment must support render_mode='rgb_array'. MuJoCo needs "
+            "OpenGL; on Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri libopengl0"
+        ) from error
+
+
+def write_video(frames: list[np.ndarray], path: Path) -> None:
+    import av
+
+    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("h264", rate=30, height=frames[0].shape[0], width=frames[0].shape[1])
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode(None))
+
+
+def evaluate(
+    run_dir: str | Path,
+    *,
+    episodes: int = 10,
+    seed: int | None = None,
+    deterministic: bool = True,
+    env_kwargs: dict[str, Any] | None = None,
+    video: str | Path | None = None,
+) -> list[float]:
+    """The saved policy's returns. `env_kwargs` is laid over the run's own, and `video` is an mp4 file to write.
+
+    Each episode has an environment to itself: taking the first to finish would favour short ones. On Atari it is
+    a whole game, with FIRE pressed for the agent after each lost life. This seeds the global random generators.
+    """
+    policy = load_policy(run_dir, deterministic)
+    args, spaces = Args(**load_config(Path(run_dir))["args"]), Spaces(**load_checkpoint(Path(run_dir))["spaces"])
+    args.env_kwargs |= env_kwargs or {}
+    if (now := read_spaces(args)).obs_size != spaces.obs_size or now.action_size != spaces.action_size:
+        raise UsageError(f"--env-kwargs {args.env_kwargs} changes the spaces that the policy was trained on.")
+    seed = args.seed if seed is None else seed
+    seeds = derive_seeds(seed, "evaluate", n=episodes)
+    seed_globals(seed, "evaluate")
+    returns: list[float] = []
+    frames: list[np.ndarray] = []
+    for first in range(0, episodes, 32):
+        filming = video is not None and first == 0
+        with Envs(args, spaces, seeds[first : first + 32], render=filming) as envs:
+            running = np.ones(len(envs.obs), bool)
+            totals, start = np.zeros(len(running)), running.copy()
+            for _ in range(MAX_EVAL_STEPS):
+                if filming and running[0] and len(frames) < MAX_VIDEO_FRAMES:
+                    frames.append(render(envs))
+                _, _, _, done, real = envs.step(policy(envs.obs, start))
+                totals += envs.points * running
+                running &= ~envs.game_over
+                start = done | ~real
+                if not running.any():
+                    break
+            else:
+                print(f"An episode had not ended after {MAX_EVAL_STEPS:,} steps, and was cut there.", file=sys.stderr)
+        returns += totals.tolist()
+    if video is not None and frames:
+        write_video(frames, Path(video))
+    return returns
+
+
+def whole_number(words: list[str]) -> int:
+    with contextlib.suppress(ValueError):
+        if float(words[0]).is_integer():
+            return int(words[0]) if words[0].isdigit() else int(float(words[0]))
+    raise ValueError(f"must be a whole number such as 64 or 1e6, not {words[0]!r}.")
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """tyro's parser, taught 1e6, JSON, and every spelling of a boolean."""
+    spec, registry = tyro.constructors.PrimitiveConstructorSpec, tyro.constructors.ConstructorRegistry()
+    specs: dict[Any, Any] = {
+        int: spec(1, "INT", whole_number, lambda x: isinstance(x, int), lambda x: [str(x)]),
+        dict[str, Any]: spec(1, "JSON", lambda words: words[0], lambda _: True, lambda x: [json.dumps(x)]),
+    }
+    registry.primitive_rule(lambda info: specs.get(info.type))
+    booleans = {flag(name) for name, kind in get_type_hints(Args).items() if kind in (bool, bool | None)}
+    words, rewritten = list(sys.argv[1:] if argv is None else argv), []
+    while words:
+        word = words.pop(0)
+        name, _, value = word.replace("_", "-").partition("=")
+        if name in booleans:
+            value = value or (words.pop(0) if words and not words[0].startswith("-") else "True")
+            word = f"{name}={value.capitalize()}"
+        elif name.replace("--no-", "--") in booleans and not value:
+            word = f"{name.replace('--no-', '--')}=False"
+        rewritten.append(word)
+    return tyro.cli(Args, args=rewritten, config=(tyro.conf.FlagConversionOff,), registry=registry)
+
+
+def main() -> None:
+    try:
+        train(parse_args())
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:  # before training began
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1216 @@
+"""Soft Actor-Critic (Haarnoja et al. 2018, arXiv:1812.05905).
+
+Keep every step in a replay, and learn from random samples of it. Two critics learn what an action is worth, and the
+actor climbs the lower of their estimates. The objective also pays for entropy, at a price alpha that is learned so that
+the policy stays as random as a target asks: exploration needs no schedule.
+
+    python sac_continuous.py --env-id Pendulum-v1 --total-timesteps 2e4
+    python sac_continuous.py --env-id HalfCheetah-v4 --total-timesteps 1e5
+    python sac_continuous.py --env-id my_module:MyEnv-v0 --run-dir runs/mine    # the same again resumes it
+
+Departures from the paper:
+  - Observations are standardised by running moments, and the learning rates are higher.
+  - Critics, actor and alpha step together, so the actor climbs the critics as they were before their step.
+  - A time limit is no terminal state: the value of the last observation stands in for the rest.
+"""
+
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#     "av>=18.1,<19", "envpool>=1.2.5,<1.3", "filelock>=4.7,<5", "gymnasium>=1.4,<1.5", "numpy>=2.4,<3",
+#     "torch>=2.13,<2.15", "tqdm>=4.70,<5", "tyro>=1.0.17,<2", "wandb>=0.32,<0.33",
+# ]
+# ///
+
+import contextlib
+import copy
+import ctypes
+import difflib
+import functools
+import hashlib
+import importlib.metadata
+import json
+import math
+import os
+import random
+import re
+import shutil
+import signal
+import sys
+import threading
+import time
+import uuid
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self, get_type_hints
+
+import filelock
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+
+@dataclass
+class Args:
+    """Train a policy with SAC on an environment with bounded continuous actions."""
+
+    env_id: str = "HalfCheetah-v4"  # an envpool id, or a Gymnasium one such as my_module:MyEnv-v0
+    env_kwargs: dict[str, Any] = field(default_factory=dict)  # a JSON object of arguments for the environment
+    seed: int = 1  # every source of randomness derives from it
+    total_timesteps: int = 1_000_000  # steps summed over all environments, rounded up to a whole batch
+
+    num_envs: int = 4  # environments stepped together
+    buffer_size: int = 1_000_000  # steps that the replay holds
+    learning_starts: int = 5000  # steps of random actions before the first update
+    train_frequency: float = 1.0  # environment steps per update, whatever --num-envs is; 0.5 is two updates a step
+    batch_size: int = 256  # steps in an update
+    q_lr: float = 1e-3  # Adam's step size for the critics and alpha
+    policy_lr: float = 1e-3  # and for the actor
+    gamma: float = 0.99  # discount factor
+    tau: float = 0.005  # share of the way that the target critics move towards the critics
+    target_network_frequency: float = 1.0  # environment steps between those moves, with at most one per update
+    policy_frequency: float = 1.0  # environment steps between updates of the actor and alpha, likewise
+    alpha: float = 0.2  # the price of entropy at the start
+    autotune: bool = True  # learn alpha, so that the entropy meets its target
+    target_entropy: float = -1.0  # per action dimension, with the bounds at -1 and 1
+    hidden_size: int = 256  # width of the hidden layers
+
+    cuda: bool = True  # use the GPU if there is one
+    compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
+    torch_deterministic: bool = True  # ask cuDNN for reproducible kernels
+    num_threads: int | None = None  # cores for the whole run; if unset, all that the process may use
+    subprocess_envs: bool = False  # give each Gymnasium environment a process of its own
+    run_dir: Path | None = None  # where the run is stored, or resumed from; if unset, a new one under runs/
+    save_model: bool = True  # keep a checkpoint
+    checkpoint_seconds: float = 60.0  # time between checkpoints
+    eval_episodes: int = 10  # episodes of the final evaluation
+    capture_video: bool = False  # record the final evaluation's first episode
+    exp_name: str = Path(__file__).stem  # names the experiment in W&B and in the default run directory
+    track: bool = False  # log to Weights & Biases
+    wandb_project_name: str = "briskrl"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    tensorboard: bool = False  # also write TensorBoard scalars
+
+    def __post_init__(self) -> None:
+        check_args(self)
+        require(self, "at least 1", lambda x: x >= 1, "buffer_size batch_size hidden_size")
+        require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma tau")
+        require(self, "above 0", lambda x: x > 0, "train_frequency target_network_frequency policy_frequency alpha")
+        require(self, "at least 0", lambda x: x >= 0, "learning_starts q_lr policy_lr")
+        require(self, "below log 2, the entropy of uniform actions", lambda x: x < math.log(2), "target_entropy")
+
+
+class Normaliser(nn.Module):
+    """Standardises by the mean and variance of everything that `update` has been shown."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean = nn.Buffer(torch.zeros(shape))
+        self.var = nn.Buffer(torch.ones(shape))
+        self.std = nn.Buffer(torch.ones(shape))
+
+    def update(self, x: Tensor) -> None:
+        self.count.add_(len(x))
+        weight, shift = len(x) / self.count, x.mean(0) - self.mean
+        self.var.lerp_(x.var(0, correction=0), weight).add_(weight * (1 - weight) * shift**2)
+        self.mean.add_(weight * shift)
+        self.std.copy_((self.var + 1e-8).sqrt())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean) / self.std
+
+    def inverse(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
+
+class Linears(nn.Module):
+    """Independent linear layers, applied to [count, batch, inputs] in one batched product."""
+
+    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-1, 1) / math.sqrt(inputs))
+        self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-1, 1) / math.sqrt(inputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self.bias, x, self.weight)
+
+
+class Critics(nn.Module):
+    """Independent estimates of Q(obs, action), as [count, batch]."""
+
+    def __init__(self, count: int, inputs: int, width: int) -> None:
+        super().__init__()
+        self.count = count
+        self.hidden = nn.Sequential(
+            Linears(count, inputs, width), nn.ReLU(inplace=True), Linears(count, width, width), nn.ReLU(inplace=True)
+        )
+        self.head = Linears(count, width, 1)
+
+    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
+        return self.head(self.hidden(torch.cat([obs, actions], -1).expand(self.count, -1, -1))).squeeze(-1)
+
+
+def make_actor(inputs: int, width: int, outputs: int) -> nn.Sequential:
+    layers = nn.Linear(inputs, width), nn.ReLU(inplace=True), nn.Linear(width, width), nn.ReLU(inplace=True)
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+class Agent(nn.Module):
+    """A Gaussian policy squashed by tanh, two critics, and alpha. The networks take `normalise(obs)`."""
+
+    def __init__(self, args: Args, spaces: "Spaces") -> None:
+        super().__init__()
+        self.obs_norm = Normaliser(spaces.obs_size)
+        self.actor = make_actor(spaces.obs_size, args.hidden_size, 2 * spaces.action_size)
+        self.critics = Critics(2, spaces.obs_size + spaces.action_size, args.hidden_size)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
+
+    def normalise(self, obs: Tensor) -> Tensor:
+        return self.obs_norm(obs).clamp(-10, 10)
+
+    def gaussian(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log deviation before the squash. The latter is kept between -5 and 2, smoothly."""
+        mean, log_std = self.actor(inputs).chunk(2, -1)
+        return mean, 3.5 * log_std.tanh() - 1.5
+
+    def act(self, obs: Tensor, noise: Tensor) -> Tensor:
+        """Unit Gaussian noise samples the policy, and zero noise gives its median action."""
+        mean, log_std = self.gaussian(self.normalise(obs))
+        return mean.addcmul(log_std.exp(), noise).tanh()
+
+
+class Transitions(NamedTuple):
+    """One row per step. Where an episode ended, `next_obs` is its last observation. Actions are in [-1, 1]."""
+
+    obs: Tensor
+    actions: Tensor
+    next_obs: Tensor
+    rewards: Tensor
+    terminated: Tensor  # the task itself ended, so nothing follows
+
+
+def frozen(module: nn.Module, *inputs: Tensor) -> Tensor:
+    """Call a module so that gradients reach its inputs, but not its weights."""
+    weights = {name: weight.detach() for name, weight in module.named_parameters()}
+    return torch.func.functional_call(module, weights, inputs, tie_weights=False)
+
+
+def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The action tanh(u), for u = mean + std * noise, and its log-probability
+
+        log N(u) - log(1 - tanh(u) ** 2)
+
+    Written like that, the second term is infinite once tanh rounds to 1. It equals 2 (log 2 - u - softplus(-2 u)).
+    """
+    u = mean.addcmul(log_std.exp(), noise)
+    log_gaussian = -0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)
+    return u.tanh(), (log_gaussian - 2 * (math.log(2) - u - nn.functional.softplus(-2 * u))).sum(-1)
+
+
+def sac_loss(
+    agent: Agent, target: Critics, batch: Transitions, noise: Tensor, with_actor: bool, args: Args
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The sum of three losses, each of which reaches only its own parameters. With a' and a drawn from the policy:
+
+        critics:  (Q(obs, action) - reward - gamma * (min target Q(next_obs, a') - alpha * log p(a'))) ** 2
+        actor:    alpha * log p(a) - min Q(obs, a)
+        alpha:    log alpha * (entropy - its target)
+
+    The minimum of two critics offsets the optimism of an actor that seeks out their errors.
+    """
+    obs, alpha = agent.normalise(batch.obs), agent.log_alpha.detach().exp()
+    with torch.no_grad():
+        next_obs = agent.normalise(batch.next_obs)
+        next_actions, log_probs = squash(*agent.gaussian(next_obs), noise[0])
+        next_values = target(next_obs, next_actions).amin(0) - alpha * log_probs
+        targets = batch.rewards + args.gamma * next_values * ~batch.terminated
+    values = agent.critics(obs, batch.actions)
+    loss = 0.5 * (values - targets).square().mean(1).sum()
+    parts = {"qf_loss": loss, "qf1_values": values[0].mean(), "qf2_values": values[1].mean(), "alpha": alpha}
+    if with_actor:
+        actions, log_probs = squash(*agent.gaussian(obs), noise[1])
+        parts["actor_loss"] = (alpha * log_probs - frozen(agent.critics, obs, actions).amin(0)).mean()
+        parts["entropy"] = -log_probs.detach().mean()
+        loss = loss + parts["actor_loss"]
+        if args.autotune:
+            parts["alpha_loss"] = agent.log_alpha * (parts["entropy"] - args.target_entropy * actions.shape[-1])
+            loss = loss + parts["alpha_loss"]
+    return loss, parts
+
+
+def flatten(parameters: list[nn.Parameter]) -> Tensor:
+    """Make the parameters views of one vector, and return it. Move them to their device first."""
+    flat = nn.utils.parameters_to_vector(parameters).detach()
+    nn.utils.vector_to_parameters(flat, parameters)
+    return flat
+
+
+class GroupAdam(torch.optim.Adam):
+    """Adam on groups of parameters, each one vector with its own rate. A group that a loss does not reach rests."""
+
+    def __init__(self, *groups: tuple[list[nn.Parameter], float]) -> None:
+        self.groups = [parameters for parameters, _ in groups]
+        self.flats = [flatten(parameters) for parameters in self.groups]
+        super().__init__([{"params": [flat], "lr": lr} for flat, (_, lr) in zip(self.flats, groups)], fused=True)
+
+    def minimise(self, loss: Tensor) -> None:
+        grads = iter(torch.autograd.grad(loss, [p for group in self.groups for p in group], allow_unused=True))
+        for flat, group in zip(self.flats, self.groups):
+            pairs, flat.grad = [(p, next(grads)) for p in group], None
+            if any(grad is not None for _, grad in pairs):
+                flat.grad = torch.cat([(torch.zeros_like(p) if grad is None else grad).flatten() for p, grad in pairs])
+        self.step()
+
+
+def updates_due(before: int, after: int, args: Args) -> range:
+    """The updates, numbered from 1, that fall due as the count of environment steps goes from `before` to `after`."""
+    first, last = (max(0, math.floor((n - args.learning_starts) / args.train_frequency)) for n in (before, after))
+    return range(first + 1, last + 1)
+
+
+def is_due(period: float, update: int, args: Args) -> bool:
+    """Whether a multiple of `period` environment steps has passed since the update before. Nothing has to divide."""
+    before, now = (args.learning_starts + n * args.train_frequency for n in (update - 1, update))
+    return period <= args.train_frequency or now // period > before // period
+
+
+def transition_columns(spaces: "Spaces") -> "Columns":
+    obs, actions = ((spaces.obs_size,), np.float32), ((spaces.action_size,), np.float32)
+    return dict(obs=obs, actions=actions, next_obs=obs, rewards=((), np.float32), terminated=((), bool))
+
+
+@torch.no_grad()
+def interact(
+    agent: Agent, envs: "Envs", run: "Run", at_random: bool
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    """Step each environment once, with noise of its own. Return the columns of `Transitions`, `done` and `real`."""
+    obs, shape = envs.obs, (len(envs.obs), envs.spaces.action_size)
+    with run.timer("inference"):
+        inputs = torch.from_numpy(obs).to(run.device)
+        agent.obs_norm.update(inputs if envs.real.all() else inputs[envs.real])
+        choice = 2 * torch.rand(shape) - 1 if at_random else agent.act(inputs, torch.randn(shape, device=run.device))
+        actions = choice.cpu().numpy()
+    with run.timer("simulator"):
+        next_obs, rewards, terminated, done, real = envs.step(envs.spaces.to_bounds(actions))
+    return [obs, actions, next_obs, rewards, terminated], done, real
+
+
+def draw(replay: "Replay", size: int, device: torch.device) -> Transitions:
+    rows = replay.get(np.random.randint(replay.first, replay.count, size))
+    return Transitions(**{name: torch.from_numpy(column).to(device) for name, column in rows.items()})
+
+
+def train(args: Args) -> Path:
+    """Train, or go on training, and return the run directory."""
+    spaces = read_spaces(args)
+    device = set_up_torch(args)
+    columns = transition_columns(spaces)
+    require_room(args, args.buffer_size * row_bytes(columns))
+    replay = Replay(args.buffer_size, columns)
+    agent = Agent(args, spaces).to(device)
+    target = copy.deepcopy(agent.critics).requires_grad_(False)
+    target_weights = flatten([*target.parameters()])
+    optimizer = GroupAdam(
+        ([*agent.critics.parameters()], args.q_lr),
+        ([*agent.actor.parameters()], args.policy_lr),
+        ([agent.log_alpha], args.q_lr),
+    )
+    use_threads(args, work=len(target_weights) * args.batch_size)
+    loss_fn = maybe_compile(functools.partial(sac_loss, agent, target, args=args), args)
+
+    def update(number: int) -> dict[str, Tensor]:
+        batch = draw(replay, args.batch_size, device)
+        noise = torch.randn(2, *batch.actions.shape, device=device)
+        loss, parts = loss_fn(batch, noise, is_due(args.policy_frequency, number, args))
+        optimizer.minimise(loss)
+        if is_due(args.target_network_frequency, number, args):
+            target_weights.lerp_(optimizer.flats[0], args.tau)
+        return {name: value.detach().clone() for name, value in parts.items()}  # a CUDA graph reuses its outputs
+
+    state = {"agent": agent, "target": target, "optimizer": optimizer, "steps": replay}
+    with ReplayRun(args, spaces, device, state) as run:
+        if run.finished:
+            return run.dir
+        losses: dict[str, Tensor] = {}
+        with Envs(args, spaces, derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)) as envs:
+            while (step := run.global_step + envs.steps) < run.total_steps:
+                transitions, _, real = interact(agent, envs, run, at_random=step < args.learning_starts)
+                replay.add(*(column[real] for column in transitions))
+                with run.timer("update"):
+                    for number in updates_due(step, run.global_step + envs.steps, args):
+                        losses |= update(number)
+                if envs.steps >= min(args.batch_size, run.total_steps - run.global_step):
+                    metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
+                    run.log(envs, metrics | {"charts/learning_rate": args.policy_lr})
+        run.finish()
+    return run.dir
+
+
+def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., np.ndarray]:
+    """The saved policy, on the CPU: a batch of raw observations in, actions within bounds out."""
+    checkpoint = load_checkpoint(Path(run_dir))
+    spaces = Spaces(**checkpoint["spaces"])
+    agent = Agent(Args(**load_config(Path(run_dir))["args"]), spaces)
+    agent.load_state_dict(checkpoint["agent"])
+
+    @torch.no_grad()
+    def policy(obs: Any, episode_start: np.ndarray | None = None) -> np.ndarray:
+        inputs = torch.from_numpy(flatten_obs(obs, spaces.obs_layout))
+        noise = torch.randn(len(inputs), spaces.action_size) if not deterministic else torch.zeros(())
+        return spaces.to_bounds(agent.act(inputs, noise).numpy())
+
+    return policy
+
+
+# ---- plumbing: environments, the run directory, evaluation and the command line. No algorithm below. ----
+
+PIECE_BYTES = 2**26  # of a file under replay/
+MAX_EVAL_STEPS = 50_000  # cuts an episode that never ends
+MAX_VIDEO_FRAMES = 600  # without a GPU, MuJoCo draws about ten a second
+# Flags that a resumed run may change, because they do not affect what is learned.
+FREE_FLAGS = (
+    "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds "
+    "eval_episodes capture_video exp_name track wandb_project_name wandb_entity tensorboard"
+).split()
+SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
+
+
+class UsageError(ValueError):
+    """The request cannot be met as it stands. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run failed, and a traceback would not help. Exit status 1."""
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, rule: str, holds: Callable[[Any], bool], names: str) -> None:
+    for name in names.split():
+        if (value := getattr(args, name)) is not None and not holds(value):
+            raise UsageError(f"{flag(name)} must be {rule}, not {value!r}.")
+
+
+def check_args(args: Args) -> None:
+    """Convert and check the flags that every script has."""
+    try:
+        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
+        args.env_kwargs = {
+            **json.loads(text, parse_constant={"Infinity": math.inf, "-Infinity": -math.inf}.__getitem__)
+        }
+    except (ValueError, TypeError, KeyError):
+        example = '{"terminate_when_unhealthy": false}'
+        raise UsageError(f"--env-kwargs must be a JSON object such as '{example}', not {args.env_kwargs!r}.") from None
+    require(args, "finite", lambda x: not isinstance(x, float) or math.isfinite(x), " ".join(vars(args)))
+    require(args, "at least 0", lambda x: x >= 0, "seed eval_episodes checkpoint_seconds")
+    require(args, "at least 1", lambda x: x >= 1, "total_timesteps num_envs num_threads")
+    require(args, "at most 16384", lambda x: x <= 16384, "num_envs num_threads")
+    args.total_timesteps = math.ceil(args.total_timesteps)
+
+
+def derive_seeds(*purpose: int | str, n: int = 1) -> list[int]:
+    """Unrelated seeds. The usual seed + i would give runs 1 and 2 nearly the same environments."""
+    return random.Random(repr(purpose)).sample(range(2**31), n)
+
+
+def seed_globals(*purpose: int | str) -> None:
+    for seed_fn in (random.seed, np.random.seed, torch.manual_seed):
+        seed_fn(derive_seeds(*purpose)[0])
+
+
+def count_threads(args: Args) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return args.num_threads or cores
+
+
+def set_up_torch(args: Args) -> torch.device:
+    seed_globals(args.seed)
+    torch.set_num_threads(1)  # so that the initial weights do not depend on the machine's size
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def use_threads(args: Args, work: int) -> None:
+    """Threads slow small tensors down, so torch gets one per ten million multiplications in a forward pass."""
+    torch.set_num_threads(min(count_threads(args), max(1, work // 10**7)))
+
+
+def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
+    """Compile a function that draws no noise and steps no optimizer, which a CUDA graph would freeze."""
+    on_gpu = args.cuda and torch.cuda.is_available()
+    if not (on_gpu if args.compile is None else args.compile):
+        return function
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(8, device="cuda" if on_gpu else "cpu"))
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"torch.compile fails here ({cause}). Install a C++ compiler or pass --no-compile.") from error
+    compiled = torch.compile(function, mode="reduce-overhead" if on_gpu else None, dynamic=False)
+
+    def call(*inputs: Any) -> Any:
+        torch.compiler.cudagraph_mark_step_begin()  # the graph may now overwrite its previous outputs
+        outputs = compiled(*inputs)
+        return outputs.clone() if isinstance(outputs, Tensor) else outputs  # a rollout keeps its actions
+
+    return call
+
+
+def obs_layout(space: gym.Space[Any]) -> Any:
+    """How to flatten a space, as plain data: a dict of layouts, a Discrete's values, or None for an array."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: obs_layout(entry) for key, entry in space.items()}
+    if isinstance(space, gym.spaces.Discrete):
+        return list(range(space.start, space.start + space.n))
+    if not isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary):
+        raise UsageError(f"observations must be Box, Discrete or a Dict of those, not {space}. Flatten them.")
+    if len(space.shape) >= 2 and (space.dtype == np.uint8 or len(space.shape) > 2) and math.prod(space.shape) > 255:
+        raise UsageError(f"observations of shape {space.shape} are images: use ppo_atari.py, or flatten them.")
+    return None
+
+
+def flatten_obs(obs: Any, layout: Any) -> np.ndarray:
+    if isinstance(layout, dict):
+        return np.hstack([flatten_obs(obs[key], entry) for key, entry in layout.items()])
+    rows = np.reshape(obs, (len(obs), -1))
+    return (rows if layout is None else rows == layout).astype(np.float32)
+
+
+def set_rows(obs: Any, ids: np.ndarray, rows: Any) -> Any:
+    if isinstance(obs, dict):
+        return {key: set_rows(obs[key], ids, rows[key]) for key in obs}
+    obs[ids] = rows
+    return obs
+
+
+@dataclass
+class Spaces:
+    """Translates between the environment's spaces and flat vectors. Saved, so a policy loads without its task."""
+
+    obs_layout: Any
+    obs_size: int
+    action_low: Any
+    action_high: Any
+    action_dtype: str
+
+    def __post_init__(self) -> None:
+        self.low, self.high = np.array(self.action_low), np.array(self.action_high)
+        self.action_size = self.low.size
+        self.bounded = self.high / 2 - self.low / 2 < 1e6  # a wider range is a way to write "no limit"
+        low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
+        self.centre, self.scale = np.clip((low + high) / 2, self.low, self.high), (high - low) / 2
+
+    def to_bounds(self, actions: np.ndarray) -> np.ndarray:
+        actions = self.centre + self.scale * actions.reshape(len(actions), *self.low.shape)
+        return actions.clip(self.low, self.high).astype(self.action_dtype)
+
+
+def read_spaces(args: Args) -> Spaces:
+    """Look at one environment, and refuse what this script cannot train."""
+    with contextlib.closing(make_vector_env(args, seeds=[0])) as env:
+        observations, actions = env.single_observation_space, env.single_action_space
+    layout, obs_size = obs_layout(observations), gym.spaces.flatdim(observations)
+    if isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        raise UsageError(f"{args.env_id} has discrete actions, {actions}: use ppo_discrete.py.")
+    if not isinstance(actions, gym.spaces.Box) or actions.dtype.kind != "f":
+        raise UsageError(f"actions must be a Box of floats, not {actions}. Convert them in a wrapper.")
+    spaces = Spaces(layout, obs_size, actions.low.tolist(), actions.high.tolist(), actions.dtype.name)
+    if not spaces.bounded.all():
+        raise UsageError(
+            f"actions must have finite bounds, since tanh maps onto them, not {actions}. Give the space bounds, "
+            "or use ppo_continuous.py."
+        )
+    return spaces
+
+
+def import_envpool() -> Any:
+    """In envpool 1.2.5, MuJoCo can only render if EGL was loaded first."""
+    if sys.platform == "linux" and "envpool" not in sys.modules:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
+    return importlib.import_module("envpool")
+
+
+def backend(env_id: str) -> str:
+    return "envpool" if env_id in import_envpool().list_all_envs() else "gymnasium"
+
+
+def make_vector_env(args: Args, seeds: list[int], render: bool = False) -> Any:
+    ours = "num_envs batch_size num_threads seed env_seed env_type max_num_players render_mode vectorization_mode"
+    if taken := sorted(args.env_kwargs.keys() & ours.split()):
+        raise UsageError(f"the script sets {taken[0]!r} itself. Remove it from --env-kwargs, and see --help.")
+    kwargs: dict[str, Any] = {**args.env_kwargs, "num_envs": len(seeds)} | (
+        {"render_mode": "rgb_array"} if render else {}
+    )
+    envpool = import_envpool()
+    if backend(args.env_id) == "envpool":
+        threads = min(count_threads(args), len(seeds))
+        try:
+            return envpool.make_gymnasium(args.env_id, env_seed=seeds, num_threads=threads, **kwargs)
+        except (TypeError, ValueError, AssertionError) as error:
+            known = envpool.make_spec(args.env_id).config._asdict()
+            known = {key: known[key] for key in list(known)[list(known).index("max_episode_steps") :]}
+            raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {known}.") from error
+
+    module, _, name = args.env_id.rpartition(":")
+    if name not in gym.registry and not module and re.match("ALE/|.*NoFrameskip-", name):
+        raise UsageError(f"{name} is an Atari game: use ppo_atari.py.")
+    if module and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        if module:
+            if not all(part.isidentifier() for part in module.split(".")):
+                raise UsageError(f"{module!r} is not a module name. Write --env-id as my_module:MyEnv-v0.")
+            importlib.import_module(module)
+        if name not in gym.registry:
+            near = difflib.get_close_matches(name, {*gym.registry, *envpool.list_all_envs()}, n=3, cutoff=0.5)
+            hint = f"Did you mean {' or '.join(near)}? " if near else ""
+            raise UsageError(f"there is no environment {name!r}. {hint}Name your own as my_module:MyEnv-v0.")
+        spec = gym.registry[name]
+        if spec.vector_entry_point and not (args.subprocess_envs and spec.entry_point):
+            return gym.make_vec(spec, vectorization_mode="vector_entry_point", **kwargs)
+        mode = "async" if args.subprocess_envs else "sync"
+        return gym.make_vec(spec, vectorization_mode=mode, vector_kwargs={"autoreset_mode": "Disabled"}, **kwargs)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise  # an import inside the user's module
+        raise UsageError(f"there is no module {module!r}. Install it, or run from the folder that holds it.") from error
+    except gym.error.DependencyNotInstalled as error:
+        raise UsageError(f"{name} needs another package: {error}") from error
+    except TypeError as error:
+        match = re.search("unexpected keyword argument '(.*?)'", str(error))
+        if not match or match[1] not in args.env_kwargs:
+            raise
+        raise UsageError(f"{name} takes no {match[1]!r}. Correct it in --env-kwargs, or remove it.") from error
+
+
+class Envs:
+    """envpool or Gymnasium behind one `step`. After it, `obs` is what to act on next, resets included."""
+
+    def __init__(self, args: Args, spaces: Spaces, seeds: list[int], render: bool = False) -> None:
+        self.spaces, self.is_pool = spaces, backend(args.env_id) == "envpool"
+        self.env = make_vector_env(args, seeds, render)
+        self.autoreset = gym.vector.AutoresetMode(self.env.metadata.get("autoreset_mode", "NextStep")).value
+        takes_list = isinstance(self.env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
+        self.observe(self.env.reset(seed=None if self.is_pool else seeds if takes_list else seeds[0])[0])
+        self.real = np.ones(len(seeds), bool)  # false where the coming step only resets
+        self.returns, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+        self.steps = 0  # with `episodes`, what `Run.log` has not taken yet
+        self.episodes: list[tuple[int, float, int]] = []  # the step at which it ended, return, length
+
+    def observe(self, raw_obs: Any) -> None:
+        self.raw_obs, self.obs = raw_obs, self.finite("observation", flatten_obs(raw_obs, self.spaces.obs_layout))
+
+    def finite(self, what: str, x: np.ndarray) -> np.ndarray:
+        if not np.isfinite(x).all():
+            fix = "Lower --learning-rate" if what == "action" else "Look for NaN or overflow in the environment"
+            raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite(x))[0, 0]}. {fix}.")
+        return x
+
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Return (next_obs, reward, terminated, done, real), as described in `Rollout`."""
+        raw_obs, rewards, terminated, truncated, info = self.env.step(self.finite("action", actions))
+        self.observe(raw_obs)
+        next_obs, real, done = self.obs, self.real, np.logical_or(terminated, truncated)
+        outcome = self.finite("reward", np.array(rewards, np.float32)), np.array(terminated, bool), done, real
+        self.real = np.ones_like(real)
+        self.steps += int(np.count_nonzero(real))
+        self.returns += rewards * real
+        self.lengths += real
+        if done.any():
+            ids = np.flatnonzero(done)
+            self.episodes += [(self.steps, float(self.returns[i]), int(self.lengths[i])) for i in ids]
+            self.returns[ids], self.lengths[ids] = 0, 0
+            if self.is_pool:  # its next step would only reset, so take that step now
+                self.observe(set_rows(raw_obs, ids, self.env.step(actions[ids], ids)[0]))
+            elif self.autoreset == "Disabled":
+                self.observe(self.env.reset(options={"reset_mask": done.copy()})[0])
+            elif self.autoreset == "SameStep":
+                next_obs = next_obs.copy()
+                for i in ids:
+                    next_obs[i] = gym.spaces.flatten(self.env.single_observation_space, info["final_obs"][i])
+                self.finite("observation", next_obs)
+            elif done.all():
+                self.observe(self.env.step(actions)[0])
+            else:  # no way to reset some rows and hold the others still
+                self.real = ~done
+        return next_obs, *outcome
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type and isinstance(self.env, gym.vector.AsyncVectorEnv):
+            self.env.closed = True  # a polite close would wait for workers that are busy or dead
+            for process in self.env.processes:
+                process.kill()
+        else:
+            self.env.close()
+        del self.env  # envpool's threads end with the last reference
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file so that a crash or a full disk leaves the old one whole."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_config(run_dir: Path) -> dict[str, Any]:
+    try:
+        config = json.loads((run_dir / "config.json").read_bytes())
+        if config["format"] != 1 or not isinstance(config["args"], dict):
+            raise ValueError(f"format {config['format']}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{run_dir} has no readable config.json of format 1 ({error}). Check the path.") from error
+    return dict(config)
+
+
+def load_checkpoint(run_dir: Path) -> dict[str, Any]:
+    path = run_dir / "checkpoint.pt"
+    if not path.exists():
+        raise UsageError(f"{run_dir} has no checkpoint.pt. Wait for the first save, or train with --save-model.")
+    try:
+        with path.open("rb") as file:
+            if zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+                raise ValueError("wrong checksum")
+            file.seek(0)
+            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+        if "progress" not in checkpoint:
+            raise ValueError("not a checkpoint")
+        return dict(checkpoint)
+    except Exception as error:
+        raise RunError(f"{path} is damaged. Restore a copy, or delete it to train from the start.") from error
+
+
+class Tracker:
+    """Weights & Biases, which may fail at any moment without ending the run."""
+
+    def __init__(self, args: Args, run_dir: Path, config: dict[str, Any]) -> None:
+        self.run: Any = None
+        if not args.track:
+            return
+        with self.guard():
+            import wandb
+
+            mode: Any = wandb.setup().settings.mode
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                print("W&B has no login, so it logs offline. To upload later: `wandb login`, then `wandb sync`.")
+                mode = "offline"
+            self.run = wandb.init(
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                id=config["wandb_id"],
+                resume="allow" if mode == "online" else None,
+                name=f"{args.env_id}__{args.exp_name}__{args.seed}",
+                group=os.environ.get("WANDB_RUN_GROUP", args.exp_name),
+                config=config["args"] | {key: config[key] for key in config if key not in ("args", "wandb_id")},
+                dir=run_dir,
+                mode=mode,
+                settings=wandb.Settings(console="off", quiet=True, finish_timeout=60),
+            )
+            self.run.define_metric("*", step_metric="global_step")
+            self.run.log_code(str(run_dir), "source-" + config["source_sha256"][:12])
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            print(f"W&B failed ({error}). The run goes on, with its logs in metrics.jsonl.", file=sys.stderr)
+            self.run = None
+
+    def log(self, row: dict[str, Any], video: Path | None = None) -> None:
+        if self.run:
+            with self.guard():
+                self.run.log(row | ({"video": sys.modules["wandb"].Video(str(video), format="mp4")} if video else {}))
+
+    def close(self, failed: bool) -> None:
+        if self.run:
+            with self.guard():
+                self.run.finish(exit_code=int(failed))
+
+
+class Run:
+    """The run directory, logs, progress bar, checkpoints and signals. Entering it restores `state`, if saved.
+
+    `facts` are whatever else defines the run, to be printed and recorded.
+    """
+
+    def __init__(self, args: Args, spaces: Spaces, device: torch.device, state: dict[str, Any], **facts: Any) -> None:
+        self.args, self.spaces, self.device, self.state = args, spaces, device, state
+        self.facts = {name: fact for name, fact in facts.items() if fact is not None}
+        name = re.sub(r"[^\w.-]+", "_", f"{args.env_id[-60:]}__{args.exp_name[:40]}__{args.seed}")
+        self.dir = Path(args.run_dir or f"runs/{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
+        self.total_steps = -(-args.total_timesteps // args.batch_size) * args.batch_size
+        self.global_step = 0
+        self.progress: dict[str, Any] = dict(global_step=0, wall_time=0.0, log_bytes=0, late_sum=0.0, late_count=0)
+        self.seconds = {"simulator": 0.0, "inference": 0.0, "update": 0.0}
+        self.episodes: list[tuple[float, int]] = []  # since the last row of the log
+        self.snapshot: dict[str, Any] | None = None  # the state at that row, which a signal saves
+        self.cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as self.cleanup:
+            try:
+                config = self.claim_directory()
+            except filelock.Timeout:
+                raise UsageError(f"{self.dir} is in use by another run. Stop it, or pass another --run-dir.") from None
+            except OSError as error:
+                raise UsageError(f"cannot write to {self.dir} ({error.strerror}). Pass another --run-dir.") from error
+            if self.finished:
+                print(f"{self.dir} is already finished. To train again, pass another --run-dir.")
+            else:
+                self.restore()
+                self.open_logs(config)
+            self.cleanup = self.cleanup.pop_all()
+        return self
+
+    def claim_directory(self) -> dict[str, Any]:
+        """Lock the directory, and record this run in it or check that it holds this run."""
+        self.dir.mkdir(parents=True, exist_ok=True)
+        if not (self.dir / "result.json").exists():
+            self.cleanup.enter_context(filelock.FileLock(self.dir / ".lock", timeout=0))
+        config: dict[str, Any] = {
+            "format": 1,
+            "args": json.loads(json.dumps(asdict(self.args), default=str)),
+            "backend": backend(self.args.env_id),
+            "device": self.device.type,
+            "threads": count_threads(self.args),
+            **self.facts,
+            "versions": {name: importlib.metadata.version(name) for name in ("torch", "numpy", "envpool", "gymnasium")},
+            "source_sha256": hashlib.sha256(SOURCE).hexdigest(),
+            "wandb_id": uuid.uuid4().hex[:12],
+        }
+        if any((self.dir / name).exists() for name in "config.json script.py metrics.jsonl checkpoint.pt".split()):
+            stored = load_config(self.dir)
+            changes = [
+                f"{flag(name)} was {stored['args'].get(name)!r}, now {value!r}"
+                for name, value in config["args"].items()
+                if name not in FREE_FLAGS and stored["args"].get(name) != value
+            ]
+            changes += ["the script's source differs"] * (stored.get("source_sha256") != config["source_sha256"])
+            if changes:
+                raise UsageError(
+                    f"{self.dir} holds a different run: {'; '.join(changes)}. "
+                    f"To resume it, run {self.dir / 'script.py'} with the flags it had. Or pass another --run-dir."
+                )
+            config["wandb_id"] = stored["wandb_id"]
+        for name, content in (("config.json", json.dumps(config, indent=2).encode()), ("script.py", SOURCE)):
+            if not (self.dir / name).exists():
+                with replacing(self.dir / name) as file:
+                    file.write(content)
+        self.finished = (self.dir / "result.json").exists()
+        return config
+
+    def restore(self) -> None:
+        self.resumed = (self.dir / "checkpoint.pt").exists()
+        if self.resumed:
+            checkpoint = load_checkpoint(self.dir)
+            for name, item in self.state.items():
+                item.load_state_dict(checkpoint[name])
+            self.progress, self.seconds = checkpoint["progress"], checkpoint["seconds"]
+            self.global_step = self.progress["global_step"]
+            seed_globals(self.args.seed, self.global_step)
+
+    def open_logs(self, config: dict[str, Any]) -> None:
+        args, enter = self.args, self.cleanup.enter_context
+        rounded = f" ({args.total_timesteps:,} rounded up to whole batches of {args.batch_size:,})"
+        print(f"{args.env_id} | backend {config['backend']} | device {self.device} | threads {config['threads']}")
+        for name, fact in self.facts.items():
+            print(name.replace("_", " "), json.dumps(fact))
+        print(f"budget {self.total_steps:,} steps" + rounded * (self.total_steps != args.total_timesteps))
+        print(f"run directory {self.dir}" + f" (resuming at step {self.global_step:,})" * self.resumed, flush=True)
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self.cleanup.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        self.log_file = enter((self.dir / "metrics.jsonl").open("ab", buffering=0))
+        # Rows after the checkpoint describe steps that are about to be taken again.
+        self.log_file.truncate(min(self.progress["log_bytes"], self.log_file.tell()))
+        self.writer = None
+        if args.tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError as error:
+                raise UsageError("--tensorboard needs another package: pip install tensorboard") from error
+            self.writer = enter(SummaryWriter(str(self.dir), purge_step=self.global_step + 1))
+        self.tracker = Tracker(args, self.dir, config)
+        self.cleanup.push(lambda error_type, *_: self.tracker.close(failed=error_type is not None))
+        pause = 0.25 if sys.stderr.isatty() else 30
+        self.bar = tqdm(total=self.total_steps, initial=self.global_step, unit=" steps", unit_scale=True, miniters=1)
+        enter(self.bar).mininterval = pause
+        self.saved_at = time.perf_counter()
+        self.started_at = self.saved_at - self.progress["wall_time"]
+
+    def interrupt(self, number: int, _frame: object) -> None:
+        for other in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(other, signal.SIG_IGN)  # a second one must not cut the save short
+        raise SystemExit(128 + number)
+
+    @contextlib.contextmanager
+    def timer(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[name] += time.perf_counter() - start
+
+    def log(self, envs: Envs, metrics: dict[str, float]) -> None:
+        """Count the steps taken since the last call, write a row of the log, and save when it is time."""
+        if broken := [name for name, value in metrics.items() if not math.isfinite(value)]:
+            raise RunError(f"non-finite loss after step {self.global_step:,} ({broken[0]}). Lower --learning-rate.")
+        for step, episode_return, length in envs.episodes:
+            self.episodes.append((episode_return, length))
+            if self.global_step + step > 0.9 * self.total_steps:
+                self.progress["late_sum"] += episode_return
+                self.progress["late_count"] += 1
+        self.global_step += envs.steps
+        envs.steps, envs.episodes = 0, []
+        # Tiny batches share a row, so that a million steps never make more than 2,000.
+        next_row = self.progress["global_step"] + min(self.total_steps, 1_000_000) / 2000
+        if self.global_step < min(next_row, self.total_steps):
+            return
+
+        wall_time = time.perf_counter() - self.started_at
+        row = {"global_step": self.global_step, "wall_time": wall_time, "charts/SPS": self.global_step / wall_time}
+        row |= metrics | {f"time/{name}": seconds for name, seconds in self.seconds.items()}
+        if self.episodes:
+            returns, lengths = np.array(self.episodes).T
+            row["charts/episodes"] = len(returns)
+            row["charts/episodic_return"] = float(returns.mean())
+            row["charts/episodic_length"] = float(lengths.mean())
+            row["charts/average_reward"] = float((returns / lengths).mean())
+            self.bar.set_postfix_str(f"return {returns.mean():,.1f}", refresh=False)
+            self.episodes = []
+        with self.writing("metrics.jsonl"):
+            line = json.dumps(row).encode() + b"\n"
+            while line:  # a write to a nearly full disk can be short
+                line = line[self.log_file.write(line) :]
+        self.progress.update(global_step=self.global_step, wall_time=wall_time, log_bytes=self.log_file.tell())
+        state = {name: item.state_dict() for name, item in self.state.items()}
+        self.snapshot = copy.deepcopy(state | {"progress": self.progress, "seconds": self.seconds})
+        self.tracker.log(row)
+        if self.writer:
+            for name, value in row.items():
+                self.writer.add_scalar(name, value, self.global_step)
+        self.bar.update(self.global_step - self.bar.n)
+        if self.args.save_model and time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
+
+    @contextlib.contextmanager
+    def writing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
+            raise RunError(
+                f"cannot write {self.dir / name} ({error.__context__ or error}). "
+                f"Free some disk space, then resume with --run-dir {self.dir}"
+            ) from error
+
+    def save(self) -> None:
+        if self.snapshot:
+            with self.writing("checkpoint.pt"), replacing(self.dir / "checkpoint.pt") as file:
+                os.fsync(self.log_file.fileno())
+                torch.save(self.snapshot | {"spaces": asdict(self.spaces)}, file)
+        self.saved_at = time.perf_counter()
+
+    def finish(self) -> None:
+        """Save, evaluate, and write result.json, which marks the run as finished."""
+        self.bar.close()
+        self.save()
+        episodes, video, returns = self.args.eval_episodes, None, None
+        if self.args.capture_video:
+            try:
+                returns = evaluate(self.dir, episodes=max(episodes, 1), video=self.dir / "video.mp4")[:episodes]
+                video = self.dir / "video.mp4"
+            except Exception as error:  # one that has nothing to do with video comes back below
+                print(f"No video: {error}", file=sys.stderr)
+        if returns is None:
+            returns = evaluate(self.dir, episodes=episodes)
+        result = {name: self.progress[name] for name in ("global_step", "wall_time")}
+        count = self.progress["late_count"]
+        result |= {"train_return": self.progress["late_sum"] / count if count else None, "eval_returns": returns}
+        scores = {"train_return": result["train_return"], "eval_return": np.mean(returns) if returns else None}
+        self.tracker.log({"global_step": self.global_step, **scores}, video)
+        with self.writing("result.json"), replacing(self.dir / "result.json") as file:
+            file.write(json.dumps(result, indent=2).encode())
+        if not (self.args.save_model or self.resumed):
+            (self.dir / "checkpoint.pt").unlink()
+        print(" | ".join(f"{name} {'none' if x is None else f'{x:,.2f}'}" for name, x in scores.items()))
+
+    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        try:
+            if error_type is SystemExit and self.args.save_model:
+                self.bar.close()
+                self.save()
+                print(f"Stopped. To resume, run the same command with --run-dir {self.dir}", file=sys.stderr)
+        finally:
+            self.cleanup.__exit__(error_type, error, traceback)
+
+
+Columns = dict[str, tuple[tuple[int, ...], type]]  # by name, the shape and type of one row
+
+
+class Replay:
+    """A ring of rows. They are numbered from the start of the run, and those from `first` up to `count` are held.
+
+    On disk it is a folder of pieces, each written once and named for its first row. A checkpoint holds only the two
+    numbers, so whatever was written after it can be told apart and dropped.
+    """
+
+    def __init__(self, capacity: int, columns: Columns) -> None:
+        self.capacity, self.first, self.count, self.written = capacity, 0, 0, 0
+        self.columns: dict[str, np.ndarray] = {
+            name: np.zeros((capacity, *shape), kind) for name, (shape, kind) in columns.items()
+        }
+
+    def __len__(self) -> int:
+        return self.count - self.first
+
+    def add(self, *columns: np.ndarray) -> np.ndarray:
+        """Append rows over the oldest, and return their numbers."""
+        ids = np.arange(self.count, self.count + len(columns[0]))
+        self.first, self.count = max(self.first, self.count + len(ids) - self.capacity), self.count + len(ids)
+        for column, rows in zip(self.columns.values(), columns, strict=True):
+            column[ids % self.capacity] = rows
+        return ids
+
+    def get(self, ids: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: column.take(ids % self.capacity, 0) for name, column in self.columns.items()}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"first": self.first, "count": self.count}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.first, self.count, self.written = state["first"], state["count"], state["count"]
+
+    def write(self, folder: Path, state: dict[str, int]) -> None:
+        """Write the new rows of an earlier `state_dict`, and drop from it any that were overwritten unwritten."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.first > self.written:
+            self.written = state["first"] = min(self.first, state["count"])
+        size = max(1, PIECE_BYTES // sum(column[0].nbytes for column in self.columns.values()))
+        for start in range(self.written, state["count"], size):
+            rows: dict[str, Any] = self.get(np.arange(start, end := min(start + size, state["count"])))
+            with replacing(folder / f"{start:012d}-{end:012d}.npz") as file:
+                np.savez(file, **rows)
+            self.written = end
+
+    def read(self, folder: Path) -> None:
+        """Fill the ring as `load_state_dict` described it."""
+        position = self.first
+        for start, end, path in prune_pieces(folder, self.state_dict()):
+            if start > position:
+                break
+            with np.load(path) as piece:
+                for name, column in self.columns.items():
+                    column[np.arange(position, end) % self.capacity] = piece[name][position - start :]
+            position = end
+        if position < self.count:
+            raise ValueError(f"row {position:,} is missing")
+
+
+def prune_pieces(folder: Path, state: dict[str, int]) -> list[tuple[int, int, Path]]:
+    """Delete the pieces that a checkpoint does not need, and return the others with their first row and their end."""
+    kept = []
+    for path in sorted(folder.glob("*.npz")):
+        if match := re.fullmatch(r"(\d{12})-(\d{12})", path.stem):
+            if state["first"] < int(match[2]) <= state["count"]:
+                kept.append((int(match[1]), int(match[2]), path))
+            else:
+                path.unlink()
+    return kept
+
+
+def row_bytes(columns: Columns) -> int:
+    return sum(math.prod(shape) * np.dtype(kind).itemsize for shape, kind in columns.values())
+
+
+def free_memory() -> float:
+    free = math.inf
+    with contextlib.suppress(AttributeError, ValueError, OSError, IndexError):
+        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
+    with contextlib.suppress(ValueError, OSError):  # a container's limit, if there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free
+
+
+def require_room(args: Args, size: int) -> None:
+    """Refuse a replay of `size` bytes now, not hours later when it has filled memory or the disk."""
+    folder = Path(args.run_dir or "runs").absolute()
+    if (folder / "result.json").exists():
+        return
+    if size > (free := free_memory()):
+        raise UsageError(
+            f"the replay needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. Lower --buffer-size."
+        )
+    size = size * min(args.total_timesteps, args.buffer_size) // args.buffer_size
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if args.save_model and size > free + sum(path.stat().st_size for path in folder.glob("replay/*/*.npz")):
+        raise UsageError(
+            f"the replay needs {size / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} GB is free at {folder}. "
+            "Lower --buffer-size, or pass another --run-dir or --no-save-model."
+        )
+
+
+class ReplayRun(Run):
+    """Keeps each `Replay` of the state under replay/. Its rows reach the disk before a checkpoint that counts them."""
+
+    def replays(self) -> list[tuple[str, Replay, Path]]:
+        return [(name, x, self.dir / "replay" / name) for name, x in self.state.items() if isinstance(x, Replay)]
+
+    def restore(self) -> None:
+        super().restore()
+        if self.args.learning_starts >= self.total_steps:
+            print(f"Nothing will be learned: the budget ends within --learning-starts {self.args.learning_starts}.")
+        for _, replay, folder in self.replays() * (self.global_step < self.total_steps):
+            try:
+                replay.read(folder)
+            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                raise RunError(
+                    f"{folder} is damaged ({error}). Restore a copy, or delete checkpoint.pt to train from the start."
+                ) from error
+
+    def save(self) -> None:
+        snapshot: Any = self.snapshot
+        replays = self.replays() * bool(snapshot and self.args.save_model)
+        with self.writing("replay"):
+            for name, replay, folder in replays:
+                replay.write(folder, snapshot[name])
+        super().save()
+        for name, _, folder in replays:
+            prune_pieces(folder, snapshot[name])
+
+
+def render(envs: Envs) -> np.ndarray:
+    """A picture of the first environment."""
+    try:
+        if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "eglGetProcAddress"):
+            os.environ.setdefault("MUJOCO_GL", "egl")
+        elif sys.platform == "linux" and "envpool.mujoco" in str(type(envs.env).__mro__):
+            raise RuntimeError("EGL was not loaded before envpool")  # drawing would end the process
+        frame: Any = (
+            envs.env.envs[0].render() if isinstance(envs.env, gym.vector.SyncVectorEnv) else envs.env.render()[0]
+        )
+        return np.ascontiguousarray(frame[: len(frame) // 2 * 2, : len(frame[0]) // 2 * 2])  # H.264 wants even sides
+    except Exception as error:
+        raise RunError(
+            f"cannot render ({error}). Your own environment must support render_mode='rgb_array'. MuJoCo needs "
+            "OpenGL; on Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri libopengl0"
+        ) from error
+
+
+def write_video(frames: list[np.ndarray], path: Path) -> None:
+    import av
+
+    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("h264", rate=30, height=frames[0].shape[0], width=frames[0].shape[1])
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode(None))
+
+
+def evaluate(
+    run_dir: str | Path,
+    *,
+    episodes: int = 10,
+    seed: int | None = None,
+    deterministic: bool = True,
+    env_kwargs: dict[str, Any] | None = None,
+    video: str | Path | None = None,
+) -> list[float]:
+    """The saved policy's returns. `env_kwargs` is laid over the run's own, and `video` is an mp4 file to write.
+
+    Each episode has an environment to itself: taking the first to finish would favour short ones. Like `train`,
+    this seeds the global random generators.
+    """
+    policy = load_policy(run_dir, deterministic)
+    args, spaces = Args(**load_config(Path(run_dir))["args"]), Spaces(**load_checkpoint(Path(run_dir))["spaces"])
+    args.env_kwargs |= env_kwargs or {}
+    if (now := read_spaces(args)).obs_size != spaces.obs_size or now.action_size != spaces.action_size:
+        raise UsageError(f"--env-kwargs {args.env_kwargs} changes the spaces that the policy was trained on.")
+    seed = args.seed if seed is None else seed
+    seeds = derive_seeds(seed, "evaluate", n=episodes)
+    seed_globals(seed, "evaluate")
+    returns: list[float] = []
+    frames: list[np.ndarray] = []
+    for first in range(0, episodes, 32):
+        filming = video is not None and first == 0
+        with Envs(args, spaces, seeds[first : first + 32], render=filming) as envs:
+            running = np.ones(len(envs.obs), bool)
+            totals, start = np.zeros(len(running)), running.copy()
+            for _ in range(MAX_EVAL_STEPS):
+                if filming and running[0] and len(frames) < MAX_VIDEO_FRAMES:
+                    frames.append(render(envs))
+                _, rewards, _, start, _ = envs.step(policy(envs.raw_obs, start))
+                totals += rewards * running
+                running &= ~start
+                if not running.any():
+                    break
+            else:
+                print(f"An episode had not ended after {MAX_EVAL_STEPS:,} steps, and was cut there.", file=sys.stderr)
+        returns += totals.tolist()
+    if video is not None and frames:
+        write_video(frames, Path(video))
+    return returns
+
+
+def whole_number(words: list[str]) -> int:
+    with contextlib.suppress(ValueError):
+        if float(words[0]).is_integer():
+            return int(words[0]) if words[0].isdigit() else int(float(words[0]))
+    raise ValueError(f"must be a whole number such as 64 or 1e6, not {words[0]!r}.")
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """tyro's parser, taught 1e6, JSON, and every spelling of a boolean."""
+    spec, registry = tyro.constructors.PrimitiveConstructorSpec, tyro.constructors.ConstructorRegistry()
+    specs: dict[Any, Any] = {
+        int: spec(1, "INT", whole_number, lambda x: isinstance(x, int), lambda x: [str(x)]),
+        dict[str, Any]: spec(1, "JSON", lambda words: words[0], lambda _: True, lambda x: [json.dumps(x)]),
+    }
+    registry.primitive_rule(lambda info: specs.get(info.type))
+    booleans = {flag(name) for name, kind in get_type_hints(Args).items() if kind in (bool, bool | None)}
+    words, rewritten = list(sys.argv[1:] if argv is None else argv), []
+    while words:
+        word = words.pop(0)
+        name, _, value = word.replace("_", "-").partition("=")
+        if name in booleans:
+            value = value or (words.pop(0) if words and not words[0].startswith("-") else "True")
+            word = f"{name}={value.capitalize()}"
+        elif name.replace("--no-", "--") in booleans and not value:
+            word = f"{name.replace('--no-', '--')}=False"
+        rewritten.append(word)
+    return tyro.cli(Args, args=rewritten, config=(tyro.conf.FlagConversionOff,), registry=registry)
+
+
+def main() -> None:
+    try:
+        train(parse_args())
+    except (UsageError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:  # before training began
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""What the off-policy scripts share: the schedule, the replay on disk, and resuming with it."""
+
+import shutil
+import signal
+import tempfile
+import types
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import checkpoint, replay_args, result, rows, same_weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+from algos import ddpg_continuous as ddpg
+from algos import dqn_atari as dqn
+from algos import sac_continuous as sac
+from algos import sac_her as her
+
+TASKS = {sac: "Offset-v0", ddpg: "Offset-v0", her: "Line-v0", dqn: "Screen-v0"}
+every = pytest.mark.parametrize("script", TASKS, ids=["sac", "ddpg", "her", "dqn"])
+COLUMNS = dict(number=((), np.int64))
+
+
+def toy(script, **overrides):
+    return replay_args(script, TASKS[script], **overrides)
+
+
+@given(st.lists(st.integers(0, 70), max_size=30), st.integers(0, 100), st.sampled_from([0.1, 0.25, 1, 3, 32]))
+def test_updates_follow_the_steps_however_they_arrive(strides, start, frequency):
+    args, steps = sac.Args(learning_starts=start, train_frequency=frequency), np.cumsum([0, *strides]).tolist()
+    numbers = [number for before, after in pairwise(steps) for number in sac.updates_due(before, after, args)]
+    assert numbers == [*range(1, 1 + max(0, round(steps[-1] - start) * 20 // round(frequency * 20)))]
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 7])
+def test_a_period_does_not_depend_on_divisibility(num_envs):
+    args = dqn.Args(learning_starts=100, train_frequency=4.0)
+    updates = [n for step in range(0, 5100, num_envs) for n in dqn.updates_due(step, step + num_envs, args)]
+    assert sum(dqn.is_due(501, number, args) for number in updates) == 10
+
+
+@every
+@pytest.mark.parametrize("num_envs", [1, 7])
+def test_the_number_of_updates_is_set_by_the_steps_alone(script, num_envs):
+    run = script.train(toy(script, num_envs=num_envs, total_timesteps=224, train_frequency=8.0, eval_episodes=0))
+    assert result(run)["global_step"] == 224
+    assert checkpoint(run)["optimizer"]["state"][0]["step"] == (224 - 32) / 8
+
+
+def numbered(replay, count):
+    replay.add(np.arange(replay.count, replay.count + count))
+
+
+def held(replay):
+    return replay.get(np.arange(replay.first, replay.count))["number"].tolist()
+
+
+@given(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25), st.booleans()), min_size=1, max_size=6))
+def test_the_disk_always_matches_the_last_checkpoint(saves):
+    """Rows are added before a snapshot and between it and its save. The process may die before the checkpoint."""
+    with tempfile.TemporaryDirectory() as name:
+        folder, replay = Path(name), sac.Replay(17, COLUMNS)
+        saved = replay.state_dict()
+        for before, after, dies in saves:
+            numbered(replay, before)
+            state = replay.state_dict()
+            numbered(replay, after)
+            replay.write(folder, state)
+            if not dies:
+                sac.prune_pieces(folder, saved := state)
+            restored = sac.Replay(17, COLUMNS)
+            restored.load_state_dict(saved)
+            restored.read(folder)
+            assert held(restored) == [*range(saved["first"], saved["count"])]
+            assert dies or len(restored) >= min(saved["count"] - replay.first, 0 if after else len(replay))
+            replay = restored
+
+
+def test_rows_are_written_once_and_old_pieces_go(monkeypatch):
+    monkeypatch.setattr(sac, "PIECE_BYTES", 5 * 8)
+    folder, replay, seen = Path("replay"), sac.Replay(17, COLUMNS), {}
+    for _ in range(10):
+        numbered(replay, 7)
+        replay.write(folder, replay.state_dict())
+        pieces = sac.prune_pieces(folder, replay.state_dict())
+        for start, end, path in pieces:
+            assert seen.setdefault((start, end), path.stat().st_mtime_ns) == path.stat().st_mtime_ns
+    assert sum(end - start for start, end in seen) == 70 and max(end - start for start, end in seen) == 5
+    assert [piece[:2] for piece in pieces] == [(49, 54), (54, 56), (56, 61), (61, 63), (63, 68), (68, 70)]
+
+
+def stop_at(step, script, args, monkeypatch, how=lambda: signal.raise_signal(signal.SIGTERM), error=SystemExit):
+    """Stop a few steps after a row of the log, so that the replay is ahead of the checkpoint. Return the replays."""
+    made, init, take_step = [], script.Replay.__init__, script.Envs.step
+    steps = iter(range(0, 10**6, args.num_envs))
+    with monkeypatch.context() as patch, pytest.raises(error):
+        patch.setattr(script.Replay, "__init__", lambda *inputs: made.append(inputs[0]) or init(*inputs))
+        patch.setattr(script.Envs, "step", lambda *inputs: (next(steps) == step and how()) or take_step(*inputs))
+        script.train(args)
+    return made
+
+
+@every
+@pytest.mark.parametrize("crash", [False, True], ids=["signal", "crash"])
+def test_a_resumed_run_goes_on_with_its_replay(script, crash, monkeypatch):
+    args = toy(script, run_dir=Path("run"), checkpoint_seconds=0 if crash else 60, eval_episodes=0)
+    before = stop_at(144, script, args, monkeypatch, *[lambda: 1 / 0, ZeroDivisionError] * crash)
+    after = stop_at(0, script, args, monkeypatch)
+    for old, new in zip(before, after, strict=True):
+        ids = np.arange(100)
+        assert 100 < len(new) < len(old) + 8
+        np.testing.assert_equal(new.get(ids), old.get(ids))
+    assert [row["global_step"] for row in rows(script.train(args))] == [*range(32, 257, 32)]
+    assert checkpoint("run")["optimizer"]["state"][0]["step"] == (256 - 32) / 4  # no second wait for learning to start
+
+
+@pytest.mark.parametrize("damage", ["missing", "truncated"])
+def test_a_damaged_replay_is_named_and_the_run_is_kept(damage, monkeypatch):
+    args = toy(sac, run_dir=Path("run"))
+    stop_at(144, sac, args, monkeypatch)
+    shutil.copytree("run/replay", "copy")
+    [piece] = Path("run/replay/steps").iterdir()
+    piece.unlink() if damage == "missing" else piece.write_bytes(piece.read_bytes()[:500])
+    with pytest.raises(sac.RunError, match="replay/steps is damaged"):
+        sac.train(args)
+    shutil.copytree("copy", "run/replay", dirs_exist_ok=True)
+    assert result(sac.train(args))["global_step"] == 256
+
+
+@every
+def test_a_replay_that_cannot_fit_is_refused_before_anything_is_written(script, monkeypatch):
+    with pytest.raises(script.UsageError, match=r"GB of memory.*Lower --buffer-size"):
+        script.train(toy(script, buffer_size=10**13))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=100))
+    with pytest.raises(script.UsageError, match="GB of disk"):
+        script.train(toy(script))
+    assert not Path("runs").exists()
+    assert not (script.train(toy(script, save_model=False, total_timesteps=1)) / "replay").exists()
+
+
+def test_a_budget_that_ends_before_learning_says_so(capsys):
+    assert result(sac.train(toy(sac, total_timesteps=10)))["global_step"] == 32
+    assert "Nothing will be learned" in capsys.readouterr().out
+
+
+@every
+def test_a_seed_fixes_the_weights(script):
+    first, again, other = (script.train(toy(script, seed=seed, total_timesteps=96)) for seed in (1, 1, 2))
+    assert same_weights(first, again) and not same_weights(first, other)

@@ -1,0 +1,182 @@
+"""The losses of SAC, DDPG and TD3, and what they learn on tasks with known answers."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import checkpoint, load_agent, replay_args, result, rows
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import distributions
+
+from algos import ddpg_continuous as ddpg
+from algos import sac_continuous as sac
+
+both = pytest.mark.parametrize("script", [sac, ddpg], ids=["sac", "ddpg"])
+
+
+@given(st.floats(-2, 2), st.floats(-3, 0.5), st.floats(-3, 3))
+def test_squashed_log_probability_is_the_change_of_variables(mean, log_std, noise):
+    mean, log_std, noise = torch.tensor([[mean], [log_std], [noise]], dtype=torch.float64)
+    action, log_prob = sac.squash(mean, log_std, noise)
+    squashed = distributions.TransformedDistribution(
+        distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
+    )
+    assert log_prob.item() == pytest.approx(squashed.log_prob(action).item(), abs=1e-6)
+
+
+@pytest.mark.parametrize("sign", [-1.0, 1.0])
+def test_it_stays_exact_where_tanh_rounds_to_one(sign):
+    mean = torch.tensor([50 * sign], requires_grad=True)
+    _, log_prob = sac.squash(mean, torch.zeros(1), torch.zeros(1))
+    log_prob.backward()
+    assert (log_prob.item(), mean.grad.item()) == pytest.approx((100 - math.log(4 * (2 * math.pi) ** 0.5), 2 * sign))
+
+
+def test_batched_critics_are_independent_networks():
+    critics, obs, actions = sac.Critics(2, 5, 8), torch.randn(7, 3), torch.randn(7, 2)
+    for i, values in enumerate(critics(obs, actions)):
+        x = torch.cat([obs, actions], 1)
+        for layer in critics.hidden[::2]:
+            x = (x @ layer.weight[i] + layer.bias[i]).relu()
+        torch.testing.assert_close(values, (x @ critics.head.weight[i] + critics.head.bias[i])[:, 0])
+    assert not torch.equal(*critics.head.weight)
+
+
+def constant(critics, *values):
+    critics.head.weight.data.zero_()
+    critics.head.bias.data[:, 0, 0] = torch.tensor(values)
+
+
+def two_steps(script):
+    """Both pay 1, and the second terminates."""
+    return script.Transitions(*torch.zeros(3, 2, 1), torch.ones(2), torch.tensor([False, True]))
+
+
+def test_sac_loss_by_hand():
+    args = replay_args(sac, gamma=0.5, alpha=0.25)
+    agent = sac.Agent(args, sac.read_spaces(args))
+    target = copy.deepcopy(agent.critics)
+    constant(agent.critics, 2.0, 3.0)
+    constant(target, 10.0, 8.0)
+    for parameter in agent.actor.parameters():
+        parameter.data.zero_()
+    log_prob = 1.5 - 0.5 * math.log(2 * math.pi)  # at the mean of 0, with a log deviation of -1.5
+    loss, parts = sac.sac_loss(agent, target, two_steps(sac), torch.zeros(2, 2, 1), True, args)
+    loss.backward()
+    mean_target = (1 + 0.5 * (8 - 0.25 * log_prob) + 1) / 2
+    assert agent.critics.head.bias.grad.flatten().tolist() == pytest.approx(
+        [2 - mean_target, 3 - mean_target], abs=1e-5
+    )
+    assert parts["actor_loss"].item() == pytest.approx(0.25 * log_prob - 2)
+    assert agent.log_alpha.grad.item() == pytest.approx(1 - log_prob)  # too much entropy, so alpha falls
+    assert target.head.bias.grad is None
+
+
+@pytest.mark.parametrize(("td3", "next_value", "blurred"), [(False, 10, [0.9, 0.9]), (True, 8, [1, 0.4])])
+def test_ddpg_loss_by_hand(td3, next_value, blurred):
+    args, seen = replay_args(ddpg, gamma=0.5, td3=td3), []
+    agent = ddpg.Agent(args, ddpg.read_spaces(args))
+    target = copy.deepcopy(agent)
+    constant(agent.critics, *[2.0, 3.0][: 1 + td3])
+    constant(target.critics, *[10.0, 8.0][: 1 + td3])
+    target.actor.register_forward_hook(lambda *_: torch.full((2, 1), 0.9))
+    target.critics.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    loss, targets, _ = ddpg.ddpg_loss(agent, target, two_steps(ddpg), torch.tensor([[1.0], [-9]]), True, args)
+    loss.backward()
+    assert targets.tolist() == [1 + next_value / 2, 1] and seen[0].flatten().tolist() == pytest.approx(blurred)
+    assert agent.critics.head.bias.grad[0].item() == pytest.approx(2 - targets.mean().item())
+
+
+@given(st.lists(st.floats(-1000, 1000), min_size=2, max_size=5).filter(lambda x: np.std(x) > 0.1))
+def test_new_moments_of_the_returns_move_no_value(targets):
+    critics, norm, inputs = ddpg.Critics(2, 2, 8).double(), ddpg.Normaliser().double(), torch.randn(2, 4, 1).double()
+    before = norm.inverse(critics(*inputs))
+    ddpg.rescale(norm, torch.tensor(targets).double(), critics.head)
+    torch.testing.assert_close(norm.inverse(critics(*inputs)), before)
+    assert norm.mean.item() == pytest.approx(np.mean(targets), abs=1e-3)
+
+
+@pytest.mark.parametrize(("script", "own"), [(ddpg, dict(td3=True)), (sac, dict(policy_frequency=8.0))])
+def test_a_delayed_actor_rests(script, own):
+    steps = checkpoint(script.train(replay_args(script, **own)))["optimizer"]["state"]
+    assert (steps[0]["step"], steps[1]["step"]) == (56, 28)
+
+
+def learn(script, name, env_kwargs=None, **overrides):
+    rates = dict(q_lr=5e-3, policy_lr=3e-3) if script is sac else dict(learning_rate=3e-3)
+    return script.train(
+        replay_args(script, name, env_kwargs, **rates | dict(total_timesteps=2000, tau=0.3) | overrides)
+    )
+
+
+def values(run, script, *observations):
+    agent = load_agent(run, script)
+    estimates = agent.critics(
+        agent.normalise(torch.tensor([observations]).float().T), torch.zeros(len(observations), 1)
+    )
+    return (estimates if script is sac else agent.value_norm.inverse(estimates))[0].tolist()
+
+
+def no_entropy(script):
+    return dict(alpha=1e-6, autotune=False) if script is sac else {}
+
+
+@both
+@pytest.mark.parametrize(
+    ("task", "gamma", "expected"),
+    [
+        (dict(ending="truncated", clock=False), 0.9, [10]),
+        (dict(length=1, clock=False), 0.5, [1]),
+        (dict(rewards="last"), 0.9, [0.6561, 0.729, 0.81, 0.9, 1]),
+    ],
+    ids=["time-limit", "one-step", "last-reward"],
+)
+def test_learned_values(script, task, gamma, expected):
+    run = learn(script, "Steps-v0", task, gamma=gamma, **no_entropy(script))
+    assert values(run, script, *range(len(expected))) == pytest.approx(expected, rel=0.06)
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
+def test_no_row_of_a_ring_that_wraps_spans_two_episodes(mode, monkeypatch):
+    batches, loss = [], sac.sac_loss
+    monkeypatch.setattr(sac, "sac_loss", lambda *inputs, args: batches.append(inputs[2]) or loss(*inputs, args))
+    run = sac.train(replay_args(sac, "Vector-v0", dict(mode=mode), buffer_size=17, num_envs=3))
+    assert all(torch.equal(batch.next_obs, batch.obs + 1) and batch.rewards.eq(1).all() for batch in batches)
+    assert len(batches) >= 56 and checkpoint(run)["agent"]["obs_norm.count"] == result(run)["global_step"]
+
+
+@both
+def test_off_centre_bounds(script):
+    policy = script.load_policy(learn(script, "Target-v0"))  # The environment raises on any action out of bounds.
+    assert policy(np.zeros((1, 1)))[0] == pytest.approx([11.5, 0], abs=0.25)
+
+
+@both
+def test_infinite_bounds_are_refused(script):
+    with pytest.raises(script.UsageError, match=r"finite bounds.*ppo_continuous\.py"):
+        script.train(replay_args(script, "Target-v0", dict(low=[-math.inf], high=[math.inf], best=[0])))
+
+
+@both
+def test_each_environment_has_its_own_noise(script):
+    task = dict(num_envs=256, total_timesteps=256, learning_starts=0, train_frequency=256.0)
+    run = script.train(replay_args(script, env_kwargs=dict(clock=False), **task))
+    [piece] = (run / "replay" / "steps").iterdir()
+    assert len(np.unique(np.load(piece)["actions"])) == 256
+    assert script.load_policy(run)(np.zeros((256, 1))).std() < 1e-6
+
+
+def test_alpha_brings_the_entropy_to_its_target():
+    log = rows(learn(sac, "Target-v0", target_entropy=-0.5, total_timesteps=3000))
+    assert np.mean([row["losses/entropy"] for row in log[-20:]]) == pytest.approx(-1, abs=0.2)
+
+
+@pytest.mark.learning
+@pytest.mark.long
+@both
+def test_defaults_learn_pendulum(script):
+    run = script.train(script.Args(env_id="Pendulum-v1", total_timesteps=20_000, cuda=False, num_threads=1))
+    assert np.mean(result(run)["eval_returns"]) > -250
