@@ -727,7 +727,7 @@ class Goals:
 
             self.compute_reward: Any = fetch_reward
             return
-        env.reset(seed=0)
+        env.reset(seed=derive_seeds(args.seed, "goals")[0])
         task = env.envs[0] if isinstance(env, gym.vector.SyncVectorEnv) else env
         find = task.get_wrapper_attr if isinstance(task, gym.Env) else task.__getattribute__
         with contextlib.suppress(AttributeError):

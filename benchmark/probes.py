@@ -151,7 +151,8 @@ def action_bounds(subject: Subject) -> str:
         return f"within {abs(score) ** 0.5:.2f} of the best action"
 
     try:
-        return patiently(subject, "action-bounds", "Bounds", judge)
+        # Wide noise is clipped at the bounds, which pushes the best mean outwards.
+        return patiently(subject, "action-bounds", "Bounds", judge, init_noise=0.5)
     except (RunFailedError, ValueError) as error:
         if " is outside " not in str(error):
             raise
