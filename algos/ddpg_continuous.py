@@ -174,7 +174,8 @@ class Agent(nn.Module):
         self.exploration_noise = args.exploration_noise
         self.obs_norm = Normaliser(spaces.obs_size)
         self.value_norm = Normaliser()
-        self.value_norm.count += 10 * args.batch_size  # a prior: equal first targets would shrink every step to nothing
+        # A prior of unit variance. Nearly equal first targets would shrink every step to nothing.
+        self.value_norm.count.fill_(10 * args.batch_size)
         self.actor = make_actor(spaces.obs_size, args.hidden_size, spaces.action_size).append(nn.Tanh())
         self.critics = Critics(2 if args.td3 else 1, spaces.obs_size + spaces.action_size, args.hidden_size)
 
