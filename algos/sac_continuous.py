@@ -10,6 +10,7 @@ the policy stays as random as a target asks: exploration needs no schedule.
 
 Departures from the paper:
   - Observations are standardised by running moments, and the learning rates are higher.
+  - The critics have layer normalisation.
   - Critics, actor and alpha step together, so the actor climbs the critics as they were before their step.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
 """
@@ -80,6 +81,7 @@ class Args:
     autotune: bool = True  # learn alpha, so that the entropy meets its target
     target_entropy: float = -1.0  # per action dimension, with the bounds at -1 and 1
     hidden_size: int = 256  # width of the hidden layers
+    mixed_precision: bool | None = None  # run the hidden layers in bfloat16; if unset, where the hardware has it
 
     cuda: bool = True  # use the GPU if there is one
     compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
@@ -139,37 +141,54 @@ class Linears(nn.Module):
         self.bias = nn.Parameter(torch.empty(count, 1, outputs).uniform_(-1, 1) / math.sqrt(inputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        if self.weight.shape[-1] == 1:  # a matrix product is slow for one column
+            return (x * self.weight.mT).sum(-1, keepdim=True) + self.bias
+        return torch.baddbmm(self.bias.to(x.dtype), x, self.weight.to(x.dtype))
 
 
-class Critics(nn.Module):
-    """Independent estimates of Q(obs, action), as [count, batch]."""
+class Networks(nn.Module):
+    """Independent networks on the same inputs: [batch, inputs] to [count, batch, outputs].
 
-    def __init__(self, count: int, inputs: int, width: int) -> None:
+    Only the hidden layers run in `dtype`. As an output in bfloat16, a value of 500 would move in steps of 2.
+    """
+
+    layer_norm = False
+
+    def __init__(self, count: int, inputs: int, width: int, outputs: int, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.count = count
-        self.hidden = nn.Sequential(
-            Linears(count, inputs, width), nn.ReLU(inplace=True), Linears(count, width, width), nn.ReLU(inplace=True)
-        )
-        self.head = Linears(count, width, 1)
+        self.count, self.dtype, self.hidden = count, dtype, nn.Sequential()
+        for size in (inputs, width):
+            norm = nn.LayerNorm(width, elementwise_affine=False) if self.layer_norm else nn.Identity()
+            self.hidden.extend([Linears(count, size, width), norm, nn.ReLU(inplace=True)])
+        self.head = Linears(count, width, outputs)
 
-    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
-        return self.head(self.hidden(torch.cat([obs, actions], -1).expand(self.count, -1, -1))).squeeze(-1)
+    def forward(self, *inputs: Tensor) -> Tensor:
+        x = torch.cat(inputs, -1).to(self.dtype).expand(self.count, -1, -1)
+        return self.head(self.hidden(x).to(self.head.weight.dtype))
 
 
-def make_actor(inputs: int, width: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, width), nn.ReLU(inplace=True), nn.Linear(width, width), nn.ReLU(inplace=True)
-    return nn.Sequential(*layers, nn.Linear(width, outputs))
+class Policy(Networks):
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return super().forward(*inputs).squeeze(0)
+
+
+class Critics(Networks):
+    """Estimates of Q(obs, action), as [count, batch]."""
+
+    layer_norm = True  # bounds the value of actions never tried (Ball et al. 2023, arXiv:2302.02948)
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return super().forward(*inputs).squeeze(-1)
 
 
 class Agent(nn.Module):
     """A Gaussian policy squashed by tanh, two critics, and alpha. The networks take `normalise(obs)`."""
 
-    def __init__(self, args: Args, spaces: "Spaces") -> None:
+    def __init__(self, args: Args, spaces: "Spaces", dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.obs_norm = Normaliser(spaces.obs_size)
-        self.actor = make_actor(spaces.obs_size, args.hidden_size, 2 * spaces.action_size)
-        self.critics = Critics(2, spaces.obs_size + spaces.action_size, args.hidden_size)
+        self.actor = Policy(1, spaces.obs_size, args.hidden_size, 2 * spaces.action_size, dtype)
+        self.critics = Critics(2, spaces.obs_size + spaces.action_size, args.hidden_size, 1, dtype)
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
 
     def normalise(self, obs: Tensor) -> Tensor:
@@ -314,7 +333,7 @@ def train(args: Args) -> Path:
     columns = transition_columns(spaces)
     require_room(args, args.buffer_size * row_bytes(columns))
     replay = Replay(args.buffer_size, columns)
-    agent = Agent(args, spaces).to(device)
+    agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     target_weights = flatten([*target.parameters()])
     optimizer = GroupAdam(
@@ -335,7 +354,7 @@ def train(args: Args) -> Path:
         return {name: value.detach().clone() for name, value in parts.items()}  # a CUDA graph reuses its outputs
 
     state = {"agent": agent, "target": target, "optimizer": optimizer, "steps": replay}
-    with ReplayRun(args, spaces, device, state) as run:
+    with ReplayRun(args, spaces, device, state, precision=str(agent.critics.dtype)) as run:
         if run.finished:
             return run.dir
         losses: dict[str, Tensor] = {}
@@ -445,6 +464,15 @@ def set_up_torch(args: Args) -> torch.device:
 def use_threads(args: Args, work: int) -> None:
     """Threads slow small tensors down, so torch gets one per ten million multiplications in a forward pass."""
     torch.set_num_threads(min(count_threads(args), max(1, work // 10**7)))
+
+
+def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
+    """bfloat16 needs no loss scaling, but is slower than float32 on hardware that has to emulate it."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return torch.bfloat16 if (native if args.mixed_precision is None else args.mixed_precision) else torch.float32
 
 
 def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any]:

@@ -105,11 +105,11 @@ def test_a_run_resumes_on_another_device(first_on_gpu, monkeypatch):
     [
         (sac_continuous, "Target-v0", dict(policy_frequency=8.0)),
         (ddpg_continuous, "Target-v0", dict(td3=True)),
-        (dqn_atari, "Screen-v0", dict(mixed_precision=False, learning_rate=1e-5)),
+        (dqn_atari, "Screen-v0", dict(learning_rate=1e-5)),
     ],
     ids=["sac", "td3", "dqn"],
 )
 def test_compiled_off_policy_training_matches_eager(script, task, own, cuda):
-    settings = dict(cuda=cuda, total_timesteps=96, **own)
+    settings = dict(cuda=cuda, total_timesteps=96, mixed_precision=False, **own)
     eager, compiled = (script.train(replay_args(script, task, compile=on, **settings)) for on in (False, True))
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=2e-3, rtol=2e-3)

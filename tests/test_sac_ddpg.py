@@ -36,13 +36,27 @@ def test_it_stays_exact_where_tanh_rounds_to_one(sign):
 
 
 def test_batched_critics_are_independent_networks():
-    critics, obs, actions = sac.Critics(2, 5, 8), torch.randn(7, 3), torch.randn(7, 2)
+    critics, obs, actions = sac.Critics(2, 5, 8, 1), torch.randn(7, 3), torch.randn(7, 2)
     for i, values in enumerate(critics(obs, actions)):
         x = torch.cat([obs, actions], 1)
-        for layer in critics.hidden[::2]:
-            x = (x @ layer.weight[i] + layer.bias[i]).relu()
+        for layer in critics.hidden[::3]:
+            x = x @ layer.weight[i] + layer.bias[i]
+            x = ((x - x.mean(1, keepdim=True)) / (x.var(1, keepdim=True, correction=0) + 1e-5).sqrt()).relu()
         torch.testing.assert_close(values, (x @ critics.head.weight[i] + critics.head.bias[i])[:, 0])
     assert not torch.equal(*critics.head.weight)
+
+
+def test_values_stay_bounded_far_from_the_data():
+    critics, inputs = sac.Critics(2, 5, 64, 1), torch.randn(100, 5)
+    torch.testing.assert_close(critics(1e6 * inputs), critics(1e4 * inputs), atol=1e-3, rtol=0)
+
+
+def test_mixed_precision_keeps_large_values_fine_grained():
+    exact, inputs = sac.Critics(2, 5, 64, 1), torch.randn(100, 5)
+    exact.head.bias.data.fill_(500.7)
+    mixed = sac.Critics(2, 5, 64, 1, torch.bfloat16)
+    mixed.load_state_dict(exact.state_dict())
+    assert 0 < (mixed(inputs) - exact(inputs)).abs().max() < 0.01
 
 
 def constant(critics, *values):
@@ -92,7 +106,8 @@ def test_ddpg_loss_by_hand(td3, next_value, blurred):
 
 @given(st.lists(st.floats(-1000, 1000), min_size=2, max_size=5).filter(lambda x: np.std(x) > 0.1))
 def test_new_moments_of_the_returns_move_no_value(targets):
-    critics, norm, inputs = ddpg.Critics(2, 2, 8).double(), ddpg.Normaliser().double(), torch.randn(2, 4, 1).double()
+    critics = ddpg.Critics(2, 2, 8, 1, torch.float64).double()
+    norm, inputs = ddpg.Normaliser().double(), torch.randn(2, 4, 1).double()
     before = norm.inverse(critics(*inputs))
     ddpg.rescale(norm, torch.tensor(targets).double(), critics.head)
     torch.testing.assert_close(norm.inverse(critics(*inputs)), before)
