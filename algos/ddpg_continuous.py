@@ -75,8 +75,8 @@ class Args:
     batch_size: int = 256  # steps in an update
     learning_rate: float = 1e-3  # Adam's step size
     gamma: float = 0.99  # discount factor
-    tau: float = 0.005  # share of the way that the target networks move, at each update of the actor
-    exploration_noise: float = 0.1  # deviation of the noise on actions, with the bounds at -1 and 1
+    tau: float = 0.01  # share of the way that the target networks move, at each update of the actor
+    exploration_noise: float = 0.2  # deviation of the noise on actions, with the bounds at -1 and 1
     td3: bool = False  # twin critics, a delayed actor and a smoothed target
     policy_frequency: float | None = None  # environment steps between actor updates; if unset, 1 update or with --td3 2
     policy_noise: float = 0.2  # with --td3, deviation of the noise on the target's action

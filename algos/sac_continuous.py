@@ -74,12 +74,12 @@ class Args:
     q_lr: float = 1e-3  # Adam's step size for the critics and alpha
     policy_lr: float = 1e-3  # and for the actor
     gamma: float = 0.99  # discount factor
-    tau: float = 0.005  # share of the way that the target critics move towards the critics
+    tau: float = 0.01  # share of the way that the target critics move towards the critics
     target_network_frequency: float = 1.0  # environment steps between those moves, with at most one per update
     policy_frequency: float = 1.0  # environment steps between updates of the actor and alpha, likewise
     alpha: float = 0.2  # the price of entropy at the start
     autotune: bool = True  # learn alpha, so that the entropy meets its target
-    target_entropy: float = -1.0  # per action dimension, with the bounds at -1 and 1
+    target_entropy: float = -0.5  # per action dimension, with the bounds at -1 and 1
     hidden_size: int = 256  # width of the hidden layers
     mixed_precision: bool | None = None  # run the hidden layers in bfloat16; if unset, where the hardware has it
 
