@@ -95,7 +95,7 @@ class Args:
     learning_rate: float | None = None  # Adam's step size; if unset, 0.4 times the preset's
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     gamma: float = 0.99  # discount factor
-    n_step: int = 3  # rewards in a target
+    n_step: int = 6  # rewards in a target
     double: bool = True  # let the learning network pick the next action, and the target network value it
     dueling: bool = True  # give the network a separate output for the state's value
     priority_alpha: float = 0.6  # a step is sampled in proportion to its error to this power; 0 is uniform

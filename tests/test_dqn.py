@@ -84,7 +84,8 @@ def drawn(replay):
 @pytest.mark.parametrize(("ending", "cut"), [("terminated", 0), ("truncated", 1)])
 def test_n_step_transitions_by_hand_in_a_ring_that_wraps(ending, cut):
     """Frames 0 to 5, and each step pays 1."""
-    args = replay_args(dqn, "Screen-v0", dict(ending=ending), gamma=0.5, buffer_size=17, num_envs=3, norm_pixels=False)
+    settings = dict(n_step=3, gamma=0.5, buffer_size=17, num_envs=3, norm_pixels=False)
+    args = replay_args(dqn, "Screen-v0", dict(ending=ending), **settings)
     expected = {
         (0, 3, 1.75, 1 / 8),
         (1, 4, 1.75, 1 / 8),
