@@ -1,16 +1,16 @@
 """Soft Actor-Critic (Haarnoja et al. 2018, arXiv:1812.05905).
 
 Keep every step in a replay, and learn from random samples of it. Two critics learn what an action is worth, and the
-actor climbs the lower of their estimates. The objective also pays for entropy, at a price alpha that is learned so that
-the policy stays as random as a target asks: exploration needs no schedule.
+actor climbs their estimate. The objective also pays for entropy, at a price alpha that is learned so that the policy
+stays as random as a target asks: exploration needs no schedule.
 
     python sac_continuous.py --env-id Pendulum-v1 --total-timesteps 2e4
     python sac_continuous.py --env-id HalfCheetah-v4 --total-timesteps 1e5
     python sac_continuous.py --env-id my_module:MyEnv-v0 --run-dir runs/mine    # the same again resumes it
 
 Departures from the paper:
-  - Observations are standardised by running moments, and the learning rates are higher.
-  - The critics have layer normalisation.
+  - Observations are standardised by running moments, and the learning rates and the entropy's target are higher.
+  - The critics have layer normalisation. Their target takes the lower of the two, but the actor climbs their mean.
   - Critics, actor and alpha step together, so the actor climbs the critics as they were before their step.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
 """
@@ -77,9 +77,10 @@ class Args:
     tau: float = 0.01  # share of the way that the target critics move towards the critics
     target_network_frequency: float = 1.0  # environment steps between those moves, with at most one per update
     policy_frequency: float = 1.0  # environment steps between updates of the actor and alpha, likewise
+    cautious_actor: bool = False  # the actor climbs the lower of the critics; if not, their mean
     alpha: float = 0.2  # the price of entropy at the start
     autotune: bool = True  # learn alpha, so that the entropy meets its target
-    target_entropy: float = -0.5  # per action dimension, with the bounds at -1 and 1
+    target_entropy: float = -0.25  # per action dimension, with the bounds at -1 and 1
     hidden_size: int = 256  # width of the hidden layers
     mixed_precision: bool | None = None  # run the hidden layers in bfloat16; if unset, where the hardware has it
 
@@ -239,7 +240,7 @@ def sac_loss(
     """The sum of three losses, each of which reaches only its own parameters. With a' and a drawn from the policy:
 
         critics:  (Q(obs, action) - reward - gamma * (min target Q(next_obs, a') - alpha * log p(a'))) ** 2
-        actor:    alpha * log p(a) - min Q(obs, a)
+        actor:    alpha * log p(a) - mean Q(obs, a), or min Q for a cautious actor
         alpha:    log alpha * (entropy - its target)
 
     The minimum of two critics offsets the optimism of an actor that seeks out their errors.
@@ -255,7 +256,8 @@ def sac_loss(
     parts = {"qf_loss": loss, "qf1_values": values[0].mean(), "qf2_values": values[1].mean(), "alpha": alpha}
     if with_actor:
         actions, log_probs = squash(*agent.gaussian(obs), noise[1])
-        parts["actor_loss"] = (alpha * log_probs - frozen(agent.critics, obs, actions).amin(0)).mean()
+        values = frozen(agent.critics, obs, actions)
+        parts["actor_loss"] = (alpha * log_probs - (values.amin(0) if args.cautious_actor else values.mean(0))).mean()
         parts["entropy"] = -log_probs.detach().mean()
         loss = loss + parts["actor_loss"]
         if args.autotune:

@@ -80,6 +80,7 @@ class Args:
     tau: float = 0.02  # share of the way that the target critics move towards the critics
     target_network_frequency: float = 1.0  # environment steps between those moves, with at most one per update
     policy_frequency: float = 1.0  # environment steps between updates of the actor and alpha, likewise
+    cautious_actor: bool = True  # the actor climbs the lower of the critics; if not, their mean
     alpha: float = 0.2  # the price of entropy at the start
     autotune: bool = True  # learn alpha, so that the entropy meets its target
     target_entropy: float = -1.0  # per action dimension, with the bounds at -1 and 1
@@ -244,7 +245,7 @@ def sac_loss(
     """The sum of three losses, each of which reaches only its own parameters. With a' and a drawn from the policy:
 
         critics:  (Q(obs, action) - reward - gamma * (min target Q(next_obs, a') - alpha * log p(a'))) ** 2
-        actor:    alpha * log p(a) - min Q(obs, a)
+        actor:    alpha * log p(a) - mean Q(obs, a), or min Q for a cautious actor
         alpha:    log alpha * (entropy - its target)
 
     The minimum of two critics offsets the optimism of an actor that seeks out their errors.
@@ -260,7 +261,8 @@ def sac_loss(
     parts = {"qf_loss": loss, "qf1_values": values[0].mean(), "qf2_values": values[1].mean(), "alpha": alpha}
     if with_actor:
         actions, log_probs = squash(*agent.gaussian(obs), noise[1])
-        parts["actor_loss"] = (alpha * log_probs - frozen(agent.critics, obs, actions).amin(0)).mean()
+        values = frozen(agent.critics, obs, actions)
+        parts["actor_loss"] = (alpha * log_probs - (values.amin(0) if args.cautious_actor else values.mean(0))).mean()
         parts["entropy"] = -log_probs.detach().mean()
         loss = loss + parts["actor_loss"]
         if args.autotune:

@@ -69,8 +69,9 @@ def two_steps(script):
     return script.Transitions(*torch.zeros(3, 2, 1), torch.ones(2), torch.tensor([False, True]))
 
 
-def test_sac_loss_by_hand():
-    args = replay_args(sac, gamma=0.5, alpha=0.25)
+@pytest.mark.parametrize(("cautious", "climbed"), [(False, 2.5), (True, 2)])
+def test_sac_loss_by_hand(cautious, climbed):
+    args = replay_args(sac, gamma=0.5, alpha=0.25, target_entropy=-1.0, cautious_actor=cautious)
     agent = sac.Agent(args, sac.read_spaces(args))
     target = copy.deepcopy(agent.critics)
     constant(agent.critics, 2.0, 3.0)
@@ -84,7 +85,7 @@ def test_sac_loss_by_hand():
     assert agent.critics.head.bias.grad.flatten().tolist() == pytest.approx(
         [2 - mean_target, 3 - mean_target], abs=1e-5
     )
-    assert parts["actor_loss"].item() == pytest.approx(0.25 * log_prob - 2)
+    assert parts["actor_loss"].item() == pytest.approx(0.25 * log_prob - climbed)
     assert agent.log_alpha.grad.item() == pytest.approx(1 - log_prob)  # too much entropy, so alpha falls
     assert target.head.bias.grad is None
 
