@@ -9,7 +9,7 @@ reward computed again. SAC, which sac_continuous.py explains, can learn from tho
     python sac_her.py --env-id my_module:MyGoalEnv-v0 --run-dir runs/mine    # the same again resumes it
 
 Departures from the paper:
-  - SAC replaces DDPG, with the departures that sac_continuous.py lists.
+  - SAC replaces DDPG, as in sac_continuous.py. Here the actor climbs the lower critic, and aims for less entropy.
   - A step is stored once, and relabelled each time that it is sampled.
 """
 
