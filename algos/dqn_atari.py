@@ -341,7 +341,7 @@ class FrameReplay:
             rows |= {name: self.frames.get(rows[name])["frame"] for name in ("obs", "next_obs")}
             rows["weights"] = ((priorities.min() / priorities) ** beta).astype(np.float32)
             batch = {name: torch.from_numpy(column).to(device) for name, column in rows.items()}
-            batch |= {name: batch[name].movedim(1, 3).flatten(3).contiguous() for name in ("obs", "next_obs")}
+            batch |= {name: torch.cat(batch[name].unbind(1), -1) for name in ("obs", "next_obs")}
             return slots, Transitions(**batch)
         return None
 
