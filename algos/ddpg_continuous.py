@@ -12,6 +12,7 @@ takes the lower of two critics, updates the actor half as often, and blurs the a
 Departures from the papers:
   - Observations are standardised by running moments, and so are the critics' outputs (see `rescale`).
   - The critics have layer normalisation, without which a single one overestimates badly at this learning rate.
+  - The actor waits while the critics warm up. Their first slopes can drive its tanh so far that it never comes back.
   - Exploration is by Gaussian noise, as in TD3, drawn anew for each environment and step.
   - Critics and actor step together, so the actor climbs the critic as it was before its step.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
@@ -71,6 +72,7 @@ class Args:
     num_envs: int = 4  # environments stepped together
     buffer_size: int = 1_000_000  # steps that the replay holds
     learning_starts: int = 5000  # steps of random actions before the first update
+    critic_warm_up: int = 500  # steps after those in which only the critics learn
     train_frequency: float = 1.0  # environment steps per update, whatever --num-envs is; 0.5 is two updates a step
     batch_size: int = 256  # steps in an update
     learning_rate: float = 1e-3  # Adam's step size
@@ -106,7 +108,7 @@ class Args:
         require(self, "at least 1", lambda x: x >= 1, "buffer_size batch_size hidden_size")
         require(self, "from 0 to 1", lambda x: 0 <= x <= 1, "gamma tau")
         require(self, "above 0", lambda x: x > 0, "train_frequency policy_frequency")
-        require(self, "at least 0", lambda x: x >= 0, "learning_starts learning_rate")
+        require(self, "at least 0", lambda x: x >= 0, "learning_starts critic_warm_up learning_rate")
         require(self, "at least 0", lambda x: x >= 0, "exploration_noise policy_noise noise_clip")
         if self.policy_frequency is None:
             self.policy_frequency = self.train_frequency * (2 if self.td3 else 1)
@@ -341,12 +343,13 @@ def train(args: Args) -> Path:
 
     def update(number: int) -> dict[str, Tensor]:
         batch = draw(replay, args.batch_size, device)
-        with_actor = is_due(cast(float, args.policy_frequency), number, args)
+        due = is_due(cast(float, args.policy_frequency), number, args)
+        with_actor = due and number * args.train_frequency > args.critic_warm_up
         loss, targets, parts = loss_fn(batch, torch.randn_like(batch.actions), with_actor)
         optimizer.minimise(loss)
         if args.norm_returns:
             rescale(agent.value_norm, targets, agent.critics.head, target.critics.head)
-        if with_actor:
+        if due:
             for slow, fast in zip(target_weights, optimizer.flats):
                 slow.lerp_(fast, args.tau)
         return {name: value.detach().clone() for name, value in parts.items()}  # a CUDA graph reuses its outputs

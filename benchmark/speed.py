@@ -183,7 +183,10 @@ def main(argv: list[str]) -> int:
                 if contender.flags is None:
                     words = ["-m", "benchmark.peers", name, str(sample), str(steps), str(out_dir)]
                 else:
-                    words = [str(scripts.get(name, args.script)), *flags, *contender.flags]
+                    path = scripts.get(name, args.script)
+                    words = [str(path), *flags, *contender.flags]
+                    if b"critic_warm_up:" in path.read_bytes():  # updates without the actor would flatter it
+                        words.append("--critic-warm-up=0")
                     words += [f"--total-timesteps={steps}", f"--run-dir={out_dir}"]
                 measured = execute(words, out_dir)
                 timings[name].append(read_timing(list(read_rows(out_dir / "metrics.jsonl")), *measured))

@@ -35,6 +35,7 @@ def pixel_args(script, name, env_kwargs=None, **overrides):
 
 def replay_args(script, name="Steps-v0", env_kwargs=None, **overrides):
     own = dict(preset="cpu") if hasattr(script.Args, "preset") else dict(hidden_size=32)
+    own |= dict(critic_warm_up=0) if hasattr(script.Args, "critic_warm_up") else {}
     settings = dict(buffer_size=5000, learning_starts=32, batch_size=32, train_frequency=4.0, **own)
     return toy_args(name, env_kwargs, script, **settings | overrides)
 

@@ -121,6 +121,12 @@ def test_a_delayed_actor_rests(script, own):
     assert (steps[0]["step"], steps[1]["step"]) == (56, 28)
 
 
+@pytest.mark.parametrize(("td3", "actor_steps"), [(False, 31), (True, 16)])
+def test_the_actor_waits_for_the_critics_to_warm_up(td3, actor_steps):
+    steps = checkpoint(ddpg.train(replay_args(ddpg, critic_warm_up=100, td3=td3)))["optimizer"]["state"]
+    assert (steps[0]["step"], steps[1]["step"]) == (56, actor_steps)
+
+
 def learn(script, name, env_kwargs=None, **overrides):
     rates = dict(q_lr=5e-3, policy_lr=3e-3) if script is sac else dict(learning_rate=3e-3)
     return script.train(

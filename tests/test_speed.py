@@ -54,6 +54,14 @@ def test_a_baseline_runs_its_own_source_with_the_same_arguments():
         speed.main(["--baseline", "baseline.py", "--against", "--rounds", "1", "--steps", "64", "--", *flags])
 
 
+def test_no_timed_update_leaves_the_actor_out():
+    Path("baseline.py").write_text("import sys; critic_warm_up: int = 500; sys.exit(' '.join(sys.argv))")
+    scripts = ["--script", sac_continuous.__file__, "--baseline", "baseline.py"]  # SAC would refuse the flag
+    flags = ["--hidden-size=8", "--batch-size=8", "--buffer-size=100", "--no-cuda"]
+    with pytest.raises(ToolError, match=r"baseline failed: .*--learning-starts=8 --critic-warm-up=0"):
+        speed.main([*scripts, "--against", "--rounds", "1", "--steps", "32", "--", *flags])
+
+
 @pytest.mark.parametrize("flag", ["--script", "--baseline"])
 def test_a_missing_script_is_reported(flag):
     with pytest.raises(ToolError, match=f"no script at missing.py. Check {flag}"):
