@@ -148,6 +148,7 @@ def test_learns_a_task_that_pays_only_on_its_terminal_step(script, own):
 
 
 @both
+@pytest.mark.slow
 def test_a_renamed_copy_trains_and_films(script):
     Path("fork.py").write_bytes((ROOT / script.__file__).read_bytes())
     flags = command(script, "", env_id="SpaceInvaders-v5", env_kwargs={"max_episode_steps": 100}, capture_video=True)

@@ -15,6 +15,7 @@ def recall(script, gap, steps):
     return script.train(pixel_args(script, "", dict(images=True, discrete=True, gap=gap), **settings))
 
 
+@pytest.mark.slow
 def test_recalls_what_a_feed_forward_policy_cannot():
     run, env = recall(lstm, gap=4, steps=12_000), Recall(images=True, discrete=True)
     assert np.mean(result(run)["eval_returns"]) == 1

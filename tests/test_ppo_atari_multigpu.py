@@ -45,6 +45,7 @@ def assert_ranks_agree():
     return first, second
 
 
+@pytest.mark.slow
 def test_two_ranks_learn_as_one_and_resume():
     flags = toy_flags("Dot-v0", env_kwargs={"shape": [42, 42]}, num_envs=8, total_timesteps=3840, run_dir="run")
     process = torchrun(*flags)

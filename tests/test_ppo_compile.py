@@ -21,6 +21,7 @@ devices = pytest.mark.parametrize("cuda", [pytest.param(False, marks=compiler), 
 
 @devices
 @pytest.mark.parametrize("script", [ppo, apo, discrete, a2c], ids=["ppo", "apo", "discrete", "a2c"])
+@pytest.mark.slow
 def test_compiled_training_matches_eager(script, cuda):
     task = ("Masked-v0", dict(parts=2)) if script is discrete else ("Target-v0", {})
     eager, compiled = (script.train(toy_args(*task, script, cuda=cuda, compile=on)) for on in (False, True))

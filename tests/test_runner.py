@@ -53,6 +53,7 @@ def test_default_command_trains_and_logs_each_cell_to_wandb():
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.slow
 def test_ctrl_c_saves_every_child_and_the_same_call_resumes():
     flags = [*TINY, "--total-timesteps=2560", '--env-kwargs={"delay": 0.001}']
     words = ["-m", "benchmark.run", "--env-ids", "toy_envs:Steps-v0", "--num-seeds=2", "--workers=2", "--no-track"]
