@@ -34,8 +34,8 @@ class ProbeEnv(gym.Env[Any, Any]):
 
     states: tuple[str, ...] = ("left", "right")
 
-    def __init__(self, images: bool = False, discrete: bool = False, goals: bool = False) -> None:
-        self.images, self.discrete, self.goals = images, discrete, goals
+    def __init__(self, images: bool = False, discrete: bool = False, goals: bool = False, *, blur: float = 0) -> None:
+        self.images, self.discrete, self.goals, self.blur = images, discrete, goals, 0 if discrete else blur
         vector = Box(-np.inf, np.inf, (len(self.states),))
         self.observation_space = Box(0, 255, (SIDE, SIDE, 1), np.uint8) if images else vector
         if goals:
@@ -69,7 +69,8 @@ class ProbeEnv(gym.Env[Any, Any]):
         return achieved_goal[..., 0]
 
     def says_yes(self, action: Any) -> bool:
-        return bool(np.ravel(action)[0] > 0)
+        """Within `blur` of 0, the chance of a yes rises evenly."""
+        return bool(np.ravel(action)[0] > (self.np_random.uniform(-self.blur, self.blur) if self.blur else 0))
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)

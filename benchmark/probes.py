@@ -47,7 +47,8 @@ def choices(subject: Subject, name: str, env: str, right: dict[str, tuple[bool, 
             raise UnlearnedError(f"{right[worst][1]} (right choice: {shares[worst]:.0%})")
         return f"right choice: {shares[worst]:.0%}"
 
-    return patiently(subject, name, env, judge, **flags)
+    # If every action on the right side of 0 paid alike, nothing would move a deterministic policy clear of its noise.
+    return patiently(subject, name, env, judge, env_kwargs={"blur": 0.5} if subject.fixed_noise else None, **flags)
 
 
 def logs(subject: Subject) -> str:

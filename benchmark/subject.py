@@ -58,6 +58,7 @@ class Subject:
             ) from error
         self.discounts = "gamma" in self.fields
         self.remembers = any(re.search("memory|lstm|gru|rnn|sequence", name) for name in self.fields)
+        self.fixed_noise = "exploration_noise" in self.fields
         self.asynchronous = any("queue" in name for name in self.fields)
         self.settings: dict[str, Any] = SETTINGS | EXECUTION
         if "buffer_size" in self.fields:
