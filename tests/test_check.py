@@ -10,6 +10,7 @@ from helpers import ROOT, SCRIPT, start, wait_for
 
 from benchmark import check
 from benchmark.cli import ToolError
+from benchmark.probe_envs import Cues
 from benchmark.probes import PROBES
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*_*.py") if path.stem != "__init__")
@@ -128,6 +129,21 @@ def test_a_whole_check_blames_the_bug_and_nothing_else(bug, capsys):
     path, probe, words = plant(bug)
     failed = {name: detail for name, (outcome, detail) in verdicts(capsys, path).items() if outcome == "FAIL"}
     assert [*failed] == [probe] and words in failed[probe], failed
+
+
+@pytest.mark.parametrize(
+    ("settings", "action", "chance"),
+    [
+        ({}, 0.01, 1),
+        ({"blur": 0.5}, 0.25, 0.75),
+        ({"blur": 0.5}, -0.5, 0),
+        ({"blur": 0.5, "discrete": True}, 0, 0),
+    ],
+)
+def test_blur_makes_a_faint_action_a_toss_of_a_coin(settings, action, chance):
+    env = Cues(**settings)
+    env.reset(seed=1)
+    assert sum(env.says_yes(action) for _ in range(2000)) / 2000 == pytest.approx(chance, abs=0.03)
 
 
 def test_a_failure_keeps_what_depends_on_it_from_being_blamed(capsys):
