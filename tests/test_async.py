@@ -69,6 +69,7 @@ def test_an_environment_that_raises_fails_the_process(script):
     [(signal.SIGINT, dict(env_id="Pong-v5")), (signal.SIGTERM, dict(env_kwargs={"fault": "hang", "after": 300}))],
     ids=["ctrl-c", "stuck-environment"],
 )
+@pytest.mark.slow
 def test_a_signal_saves_and_leaves_nothing_running(script, number, task):
     words = command(script, "BrokenScreen-v0", total_timesteps=100_000, **task)
     process = start(*words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))

@@ -146,6 +146,7 @@ def test_blur_makes_a_faint_action_a_toss_of_a_coin(settings, action, chance):
     assert sum(env.says_yes(action) for _ in range(2000)) / 2000 == pytest.approx(chance, abs=0.03)
 
 
+@pytest.mark.slow
 def test_a_failure_keeps_what_depends_on_it_from_being_blamed(capsys):
     path, *_ = plant("sign")
     found = verdicts(capsys, path, "--only", "learning", "termination", "--out-dir", "kept")

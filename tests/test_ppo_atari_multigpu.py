@@ -82,6 +82,7 @@ def test_ranks_play_different_games_and_leave_one_directory():
 @pytest.mark.parametrize(
     ("victim", "number", "statuses"), [(1, signal.SIGKILL, [1, -9]), (0, signal.SIGTERM, [143, 1])]
 )
+@pytest.mark.slow
 def test_losing_a_rank_ends_the_other_and_keeps_the_run(victim, number, statuses):
     ranks = two_machines(*toy_flags("Screen-v0", total_timesteps=100_000))
     wait_for(has_rows(3), ranks[0])

@@ -16,13 +16,12 @@ from algos import ppo_discrete as discrete
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 compiler = pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="needs a C++ compiler")
-devices = pytest.mark.parametrize("cuda", [pytest.param(False, marks=compiler), pytest.param(True, marks=gpu)])
-devices_slow_on_cpu = pytest.mark.parametrize(
+devices = pytest.mark.parametrize(
     "cuda", [pytest.param(False, marks=[compiler, pytest.mark.slow]), pytest.param(True, marks=gpu)]
 )
 
 
-@devices_slow_on_cpu
+@devices
 @pytest.mark.parametrize("script", [ppo, apo, discrete, a2c], ids=["ppo", "apo", "discrete", "a2c"])
 def test_compiled_training_matches_eager(script, cuda):
     task = ("Masked-v0", dict(parts=2)) if script is discrete else ("Target-v0", {})
@@ -30,7 +29,7 @@ def test_compiled_training_matches_eager(script, cuda):
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-3, rtol=1e-3)
 
 
-@devices_slow_on_cpu
+@devices
 @pytest.mark.parametrize("script", [ppo_atari, ppo_atari_lstm], ids=["stacked", "lstm"])
 def test_compiled_training_on_pixels_matches_eager(script, cuda):
     """Time limits make the rollout keep a compiled function's outputs across calls."""

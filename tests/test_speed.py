@@ -47,6 +47,7 @@ def test_a_round_end_to_end():
     assert float(script["update"]) > 0 and sum(float(script[part]) for part in speed.PARTS) <= 1
 
 
+@pytest.mark.slow
 def test_a_baseline_runs_its_own_source_with_the_same_arguments():
     Path("baseline.py").write_text("import sys; sys.exit(f'baseline got {sys.argv[2]}')")
     with pytest.raises(ToolError, match=r"baseline failed: .*baseline got --num-envs=2"):
@@ -54,6 +55,7 @@ def test_a_baseline_runs_its_own_source_with_the_same_arguments():
         speed.main(["--baseline", "baseline.py", "--against", "--rounds", "1", "--steps", "64", "--", *flags])
 
 
+@pytest.mark.slow
 def test_no_timed_update_leaves_the_actor_out():
     Path("baseline.py").write_text("import sys; critic_warm_up: int = 500; sys.exit(' '.join(sys.argv))")
     scripts = ["--script", sac_continuous.__file__, "--baseline", "baseline.py"]  # SAC would refuse the flag

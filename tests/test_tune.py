@@ -62,6 +62,7 @@ def test_rounded_values_stay_in_range_and_near_the_draw(low, factor, log, share)
     assert low <= value <= high and abs(value - draw) <= 0.0051 * (high - low)
 
 
+@pytest.mark.slow
 def test_finds_one_setting_for_two_scales_and_confirms_it_on_fresh_seeds(capsys):
     search = ["--search", "x=0:1", "mode=a,b,diverge", "width=1:9", "--trials", "20"]
     scales = ["--env-ids", "1", "1000", "--reference", "1", "0", "2", "--reference", "1000", "0", "2000"]
