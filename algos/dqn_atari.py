@@ -124,6 +124,9 @@ class Args:
     dueling: bool = True  # give the network a separate output for the state's value
     priority_alpha: ZeroToOne = 0.6  # a step is sampled in proportion to its error to this power; 0 is uniform
     priority_beta: ZeroToOne = 0.4  # exponent of the importance-sampling weights at the start; it rises to 1
+    start_e: ZeroToOne = 1.0  # the chance of a random action at the start of --exploration-fraction
+    end_e: ZeroToOne | None = None  # that chance at its end; if unset, each environment's own, by the next two flags
+    exploration_fraction: ZeroToOne | None = None  # share of the run over which it falls; if unset, 0.1 with --end-e
     epsilon: ZeroToOne = 0.4  # the first environment's chance of a random action
     epsilon_spread: NonNegative = 7.0  # the last one's is epsilon ** (1 + this), and the others' lie between
     norm_pixels: bool = True  # standardise each pixel; if not, divide by 255
@@ -156,6 +159,8 @@ class Args:
             raise UsageError(f"--preset must be {' or '.join(PRESETS)}, not {self.preset!r}.")
         if self.learning_rate is None:
             self.learning_rate = round(0.4 * PRESETS[self.preset].learning_rate, 8)  # the preset's own suits PPO
+        if self.exploration_fraction is None:
+            self.exploration_fraction = 0.0 if self.end_e is None else 0.1
 
 
 # What benchmark.check and benchmark.speed must know about this script. Keep it true in a fork.
@@ -262,9 +267,17 @@ class Agent(nn.Module):
 
 def exploration_rates(args: Args) -> np.ndarray:
     """Each environment's epsilon, as in Ape-X. Some explore boldly, while others get deep into the game."""
+    if args.end_e is not None:
+        return np.full(args.num_envs, args.end_e)
     # From 0 for the first environment to 1 for the last. A single one lies between the extremes.
     positions = np.linspace(0, 1, args.num_envs) if args.num_envs > 1 else np.array([0.25])
     return args.epsilon ** (1 + args.epsilon_spread * positions)
+
+
+def epsilon_at(progress: float, final: Any, args: Args) -> Any:
+    """The chance of a random action goes in a line from --start-e to `final`, over --exploration-fraction."""
+    remaining = max(0.0, 1 - progress / args.exploration_fraction) if args.exploration_fraction else 0.0
+    return final + remaining * (args.start_e - final)
 
 
 def epsilon_greedy(best: np.ndarray, epsilons: np.ndarray | float, num_actions: int) -> np.ndarray:
@@ -391,7 +404,7 @@ class Priorities:
 class Transitions(NamedTuple):
     """A batch from the replay buffer. Each row looks `n_step` steps ahead, or to the end of its episode."""
 
-    obs: Tensor  # uint8 [batch, height, width, channels]
+    obs: Tensor  # [batch, ...], as the network takes it
     next_obs: Tensor  # the same, after those steps
     actions: Tensor  # [batch], like all that follow
     returns: Tensor  # the discounted sum of the rewards on the way
@@ -402,7 +415,7 @@ class Transitions(NamedTuple):
 class PendingStep(NamedTuple):
     """A step that waits for the later rewards of its n-step return."""
 
-    obs: np.ndarray  # the ids of its frames
+    obs: np.ndarray  # as the replay buffer stores it
     action: int
     reward: float
 
@@ -688,7 +701,7 @@ def train(args: Args) -> Path:
     replay = FrameReplay(args, spaces)
     agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
     target = copy.deepcopy(agent).requires_grad_(False)  # with its own pixel statistics, fixed between copies too
-    epsilons = exploration_rates(args)
+    final_epsilons = exploration_rates(args)
     assert args.learning_rate is not None  # Args fills it in
     optimizer = FlatAdam(agent, args.learning_rate, args.max_grad_norm)
     heads = [head for head in (agent.advantages, agent.value, target.advantages, target.value) if head is not None]
@@ -718,11 +731,16 @@ def train(args: Args) -> Path:
     with ReplayRun(args, spaces, device, state | replay_state, **facts) as run:
         if run.finished:
             return run.dir
+        warn_of_schedule(args, run.total_steps)
         if not args.norm_pixels:
             warn_unused(args, ["pixel_horizon"], "with --no-norm-pixels")
         if args.priority_alpha == 0:
             warn_unused(args, ["priority_beta"], "with --priority-alpha 0")
-        if args.epsilon in (0, 1):
+        if not args.exploration_fraction:
+            warn_unused(args, ["start_e"], "unless --exploration-fraction is above 0")
+        if args.end_e is not None:
+            warn_unused(args, ["epsilon", "epsilon_spread"], "with --end-e")
+        elif args.epsilon in (0, 1):
             warn_unused(args, ["epsilon_spread"], f"with --epsilon {args.epsilon:g}")
         if device.type == "cpu" and args.preset != "cpu":
             print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
@@ -736,7 +754,8 @@ def train(args: Args) -> Path:
 
                 # 1. Act, at random until learning starts unless the policy is trained already, and store the steps
                 at_random = global_step < args.learning_starts and not args.init_from
-                step = play_step(agent, envs, run, replay, 1.0 if at_random else epsilons)
+                epsilons = 1.0 if at_random else epsilon_at(progress, final_epsilons, args)
+                step = play_step(agent, envs, run, replay, epsilons)
                 reward_unit.see(step.rewards[step.real])
 
                 # 2. Learn, with as many updates as those steps have made due
@@ -746,7 +765,7 @@ def train(args: Args) -> Path:
 
                 # 3. Log, and save when it is time
                 if envs.steps >= min(args.batch_size, run.total_steps - run.global_step):
-                    metrics = reward_unit.metrics(losses)
+                    metrics = reward_unit.metrics(losses) | {"charts/epsilon": np.mean(epsilons)}
                     run.log(envs, metrics | {"charts/learning_rate": learning_rate})
         run.finish()
     return run.dir
@@ -1127,6 +1146,8 @@ def check_same_spaces(saved: dict[str, Any], spaces: Spaces, cause: str) -> None
 def read_spaces(args: Args) -> Spaces:
     """Look at one environment, and refuse what this script cannot train."""
     observations, actions = env_spaces(args)
+    if script_for(observations, actions) == ["ppo_discrete.py"] and isinstance(actions, gym.spaces.Discrete):
+        raise UsageError(f"this script needs one uint8 image, not observations {observations}: use dqn_discrete.py.")
     check_spaces(observations, actions, like="ppo_atari.py", needs="one uint8 image, and Discrete actions")
     shape = list(observations.shape)
     return Spaces(shape, find_height_axis(shape), PRESETS[args.preset].frame_size, int(actions.n), int(actions.start))
@@ -1864,6 +1885,16 @@ def require_updates_fit(args: Args, device: torch.device, size: int) -> None:
         )
 
 
+def warn_of_schedule(args: Args, total_steps: int) -> None:
+    if args.learning_starts >= total_steps:
+        print(f"Nothing will be learned: the budget ends within --learning-starts {args.learning_starts}.")
+    elif not updates_due(0, total_steps, args):
+        print(f"Nothing will be learned: the budget ends within --train-frequency {args.train_frequency}.")
+    for name in ("policy_frequency", "target_network_frequency"):
+        if getattr(args, name, math.inf) < args.train_frequency:
+            warn_unused(args, [name], "below --train-frequency: the most is once per update")
+
+
 def require_room(args: Args, size: int) -> None:
     """Refuse a replay buffer of `size` bytes now, not hours later when it has filled memory or the disk."""
     folder = Path(args.run_dir or "runs").absolute()
@@ -2242,13 +2273,6 @@ class ReplayRun(Run):
 
     def restore(self) -> None:
         super().restore()
-        if self.args.learning_starts >= self.total_steps:
-            print(f"Nothing will be learned: the budget ends within --learning-starts {self.args.learning_starts}.")
-        elif not updates_due(0, self.total_steps, self.args):
-            print(f"Nothing will be learned: the budget ends within --train-frequency {self.args.train_frequency}.")
-        for name in ("policy_frequency", "target_network_frequency"):
-            if getattr(self.args, name, math.inf) < self.args.train_frequency:
-                warn_unused(self.args, [name], "below --train-frequency: the most is once per update")
         replays = {name: item for name, item in self.state.items() if isinstance(item, Replay)}
         folder = self.dir.absolute() / "replay"
         self.replay_files = {name: ReplayFiles(replay, folder / name) for name, replay in replays.items()}

@@ -639,6 +639,7 @@ def train(args: Args) -> Path:
     with ReplayRun(args, spaces, device, state, precision=str(agent.critics.dtype)) as run:
         if run.finished:
             return run.dir
+        warn_of_schedule(args, run.total_steps)
         if not args.autotune:
             warn_unused(args, ["target_entropy"], "with --no-autotune")
             agent.log_alpha.detach().fill_(math.log(args.alpha))  # whatever --init-from has brought
@@ -1931,6 +1932,16 @@ def update_bytes(args: Args) -> int:
     return 10 * 4 * args.hidden_size * (2 * args.hidden_size + args.batch_size)
 
 
+def warn_of_schedule(args: Args, total_steps: int) -> None:
+    if args.learning_starts >= total_steps:
+        print(f"Nothing will be learned: the budget ends within --learning-starts {args.learning_starts}.")
+    elif not updates_due(0, total_steps, args):
+        print(f"Nothing will be learned: the budget ends within --train-frequency {args.train_frequency}.")
+    for name in ("policy_frequency", "target_network_frequency"):
+        if getattr(args, name, math.inf) < args.train_frequency:
+            warn_unused(args, [name], "below --train-frequency: the most is once per update")
+
+
 def require_room(args: Args, size: int) -> None:
     """Refuse a replay buffer of `size` bytes now, not hours later when it has filled memory or the disk."""
     folder = Path(args.run_dir or "runs").absolute()
@@ -2309,13 +2320,6 @@ class ReplayRun(Run):
 
     def restore(self) -> None:
         super().restore()
-        if self.args.learning_starts >= self.total_steps:
-            print(f"Nothing will be learned: the budget ends within --learning-starts {self.args.learning_starts}.")
-        elif not updates_due(0, self.total_steps, self.args):
-            print(f"Nothing will be learned: the budget ends within --train-frequency {self.args.train_frequency}.")
-        for name in ("policy_frequency", "target_network_frequency"):
-            if getattr(self.args, name, math.inf) < self.args.train_frequency:
-                warn_unused(self.args, [name], "below --train-frequency: the most is once per update")
         replays = {name: item for name, item in self.state.items() if isinstance(item, Replay)}
         folder = self.dir.absolute() / "replay"
         self.replay_files = {name: ReplayFiles(replay, folder / name) for name, replay in replays.items()}

@@ -112,8 +112,9 @@ def test_other_spaces_are_refused_with_the_name_of_a_script_that_takes_them(scri
 
 
 @each("read_spaces", where=lambda script: kind_of(script) != "discrete")
-def test_cartpole_is_sent_to_ppo_discrete(script, refusal):
-    assert "use ppo_discrete.py" in refusal(script, env_id="CartPole-v1")
+def test_cartpole_is_sent_to_a_script_for_vectors(script, refusal):
+    advised = "dqn_discrete" if name_of(script) == "dqn_atari" else "ppo_discrete"
+    assert f"use {advised}.py" in refusal(script, env_id="CartPole-v1")
 
 
 @each("envpool_task", "obs_layout", where=lambda script: kind_of(script) != "images")
