@@ -114,6 +114,7 @@ class Args:
     tanh_actor: bool = False  # the paper's actor, in place of one with layer normalisation and SiLUs
     init_noise: Positive = 1.2  # initial length of the action noise over all dimensions, with the bounds at -1 and 1
     noise_decay: NonNegative = 1.0  # how much is taken off the noise's log std, nearly all of it near the end
+    critic_only: list[str] = field(default_factory=list)  # entries of a Dict observation that the actor must not see
 
     cuda: bool = True  # use the GPU if there is one
     compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
@@ -193,6 +194,17 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
     return layer
 
 
+class Select(nn.Module):
+    """A layer that passes on only these columns."""
+
+    def __init__(self, columns: list[int]) -> None:
+        super().__init__()
+        self.columns = nn.Buffer(torch.tensor(columns))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.index_select(-1, self.columns)
+
+
 MAX_OBS = 10  # standardised observations are clipped at this many standard deviations
 BOUND_MARGIN = 0.1  # how far beyond a bound an action mean may lie without a penalty
 
@@ -205,12 +217,15 @@ class Agent(nn.Module):
         self.obs_norm = Normaliser(spaces.obs_size)
         self.value_norm = Normaliser()
         width = args.hidden_size or 64
-        first, second = linear(spaces.obs_size, width), linear(width, width)
+        _, columns = actor_view(spaces, args.critic_only)
+        first, second = linear(len(columns), width), linear(width, width)
         last = linear(width, spaces.action_size, gain=0.01)  # so that every state starts with a mean near 0
         if args.tanh_actor:
             self.actor = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), last)
         else:
             self.actor = nn.Sequential(first, nn.LayerNorm(width), nn.SiLU(), second, nn.SiLU(), last)
+        if args.critic_only:
+            self.actor.insert(0, Select(columns))
         width = args.hidden_size or 128
         self.critic = nn.Sequential(
             linear(spaces.obs_size, width),
@@ -583,7 +598,8 @@ def train(args: Args) -> Path:
         use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
-    with Run(args, spaces, device, state={"agent": agent, "optimizer": optimizer}) as run:
+    state = {"agent": agent, "optimizer": optimizer}
+    with Run(args, spaces, device, state, **who_sees(spaces.obs_shape, args.critic_only)) as run:
         if run.finished:
             return run.dir
         seeds = derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)
@@ -628,17 +644,21 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
     checkpoint = load_own_checkpoint(Path(run_dir))
     spaces = Spaces(**checkpoint["spaces"])
     flags = {"tanh_actor": True} | load_config(Path(run_dir))["args"]  # a run from before that flag has such an actor
-    agent = Agent(Args(**flags), spaces)
+    args = Args(**flags)
+    agent = Agent(args, spaces)
     agent.load_state_dict(checkpoint["agent"])
+    visible, columns = actor_view(spaces, args.critic_only)
 
     @torch.no_grad()
     def policy(obs: Any, episode_start: np.ndarray | None = None) -> np.ndarray:
-        inputs = torch.from_numpy(prepare_obs(obs, spaces))
+        inputs = torch.from_numpy(prepare_obs(obs, visible))
+        if args.critic_only:  # zeros stand in for those entries, which the actor drops again
+            inputs = inputs.new_zeros(len(inputs), spaces.obs_size).index_copy(1, torch.tensor(columns), inputs)
         shape = len(inputs), spaces.action_size
         noise = torch.zeros(shape) if deterministic else torch.randn(shape)
         return spaces.to_bounds(agent.act(inputs, noise).numpy())
 
-    return one_or_many(policy, spaces)
+    return one_or_many(policy, visible)
 
 
 # ---- plumbing: no algorithm below. `python -m benchmark.sync` copies an edit here to the other scripts. ----
@@ -945,24 +965,30 @@ def can_flatten(space: gym.Space[Any]) -> bool:
     return len(space.shape) < 3 or sorted(space.shape)[-2] < 20  # planes up to 19 wide are a board
 
 
+def is_numeric(space: gym.Space[Any]) -> bool:
+    if (parts := parts_of(space)) is not None:
+        return all(map(is_numeric, parts.values()))
+    return can_flatten(space) or isinstance(space, gym.spaces.Box)
+
+
 def script_for(observations: Any, actions: Any) -> list[str]:
-    """Which of the PPO scripts take these spaces."""
-    scripts = []
-    if can_flatten(observations):
-        if isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f":
-            scripts.append("ppo_continuous.py")
-        if isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-            scripts.append("ppo_discrete.py")
+    """Which of the PPO scripts take these spaces, the simplest first."""
+    is_continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
+    is_discrete = isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)
     is_frame = isinstance(observations, gym.spaces.Box) and observations.dtype == np.uint8
-    if is_frame and 2 <= len(observations.shape) <= 4 and isinstance(actions, gym.spaces.Discrete):
-        scripts.append("ppo_atari.py")
-    return scripts
+    takes = {
+        "ppo_continuous.py": can_flatten(observations) and is_continuous,
+        "ppo_discrete.py": can_flatten(observations) and is_discrete,
+        "ppo_atari.py": is_frame and 2 <= len(observations.shape) <= 4 and isinstance(actions, gym.spaces.Discrete),
+        "ppo_multimodal.py": is_numeric(observations) and (is_continuous or is_discrete),
+    }
+    return [name for name in takes if takes[name]]
 
 
 def check_spaces(observations: Any, actions: Any, like: str, needs: str) -> None:
     """Refuse spaces that the PPO script `like` would not take, and name a script that does."""
     if like not in (scripts := script_for(observations, actions)):
-        convert = "no script takes those. In a wrapper, drop any text, and flatten images (FlattenObservation)"
+        convert = "no script takes those. In a wrapper, drop any text, and make the actions all floats or all discrete"
         raise UsageError(
             f"this script needs {needs}. The environment has observations {observations} and actions {actions}: "
             f"{f'use {scripts[0]}' if scripts else convert}."
@@ -1000,6 +1026,62 @@ def one_or_many(policy: Callable[..., np.ndarray], spaces: Spaces) -> Callable[.
         return policy(as_batch(obs, spaces.obs_shape), starts)[0]
 
     return checked_policy
+
+
+def entry_paths(shape: Any, path: tuple[Any, ...] = ()) -> list[tuple[Any, ...]]:
+    """The keys that lead to each array of an observation, given its `obs_shape`."""
+    if not isinstance(shape, dict):
+        return [path]
+    return [found for key, part in shape.items() for found in entry_paths(part, (*path, key))]
+
+
+def entry_at(nested: Any, path: Sequence[Any]) -> Any:
+    return entry_at(nested[path[0]], path[1:]) if path else nested
+
+
+def entry_name(path: Sequence[Any]) -> str:
+    return ".".join(map(str, path)) or "obs"
+
+
+def actor_paths(shape: Any, critic_only: list[str]) -> list[tuple[Any, ...]]:
+    """The paths of the arrays that --critic-only leaves to the actor."""
+    paths = entry_paths(shape)
+    names = {path: [entry_name(path[: i + 1]) for i, key in enumerate(path) if isinstance(key, str)] for path in paths}
+    known = sorted(set().union(*names.values()))
+    if unknown := [key for key in critic_only if key not in known]:
+        has = f"Its entries are {known}" if known else "It is not a Dict, so remove the flag"
+        raise UsageError(f"--critic-only {unknown[0]}: the observation has no such entry. {has}.")
+    if not (visible := [path for path in paths if set(names[path]).isdisjoint(critic_only)]):
+        raise UsageError("--critic-only hides the whole observation. Leave the actor at least one entry.")
+    return visible
+
+
+def keep_entries(nested: Any, paths: list[tuple[Any, ...]]) -> Any:
+    """A layout or a shape, with only the entries at these paths."""
+    if paths == [()]:
+        return nested
+    keys = dict.fromkeys(path[0] for path in paths)
+    return {key: keep_entries(nested[key], [path[1:] for path in paths if path[0] == key]) for key in keys}
+
+
+def who_sees(shape: Any, critic_only: list[str]) -> dict[str, list[str]]:
+    """Facts for `Run`, if the observation has entries."""
+    seen = {"actor_sees": actor_paths(shape, critic_only), "critic_sees": entry_paths(shape)}
+    return {who: [*map(entry_name, paths)] for who, paths in seen.items() if isinstance(shape, dict)}
+
+
+def actor_view(spaces: Spaces, critic_only: list[str]) -> tuple[Spaces, list[int]]:
+    """The spaces without the entries of --critic-only, and the columns of a flat observation that are left."""
+    if not critic_only:
+        return spaces, list(range(spaces.obs_size))
+    visible, is_visible = actor_paths(spaces.obs_shape, critic_only), []
+    for path in entry_paths(spaces.obs_shape):
+        flat = flatten_obs(np.zeros((1, *entry_at(spaces.obs_shape, path))), entry_at(spaces.obs_layout, path))
+        is_visible += [path in visible] * flat.size
+    columns = np.flatnonzero(is_visible).tolist()
+    layout, shape = keep_entries(spaces.obs_layout, visible), keep_entries(spaces.obs_shape, visible)
+    origin = spaces.obs_origin and [spaces.obs_origin[column] for column in columns]
+    return replace(spaces, obs_layout=layout, obs_size=len(columns), obs_shape=shape, obs_origin=origin), columns
 
 
 def check_same_spaces(saved: dict[str, Any], spaces: Spaces, cause: str) -> None:
@@ -1370,7 +1452,7 @@ class Envs(Tally):
             real=self.real,
         )
         self.points = (self.info["reward"] if self.is_atari else rewards) * step.real
-        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done
+        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done & step.real
         self.real = np.ones_like(step.real)
         if self.info_keys:
             self.note_info(step)
@@ -1535,7 +1617,8 @@ def check_same_network(source: Path, checkpoint: dict[str, Any], learned: dict[s
     config = load_config(source)
 
     def describe(states: dict[str, Any], layers: list[list[str]], flags: dict[str, Any]) -> dict[str, Any]:
-        parts = {"--norm-pixels": flags.get("norm_pixels")}  # it changes what the weights are given
+        # These flags change what the weights are given.
+        parts = {"--norm-pixels": flags.get("norm_pixels"), "--critic-only": sorted(flags.get("critic_only", []))}
         for name in sorted(learned.keys() & states.keys()):
             parts |= {f"{name}.{key}": tuple(x.shape) for key, x in states[name].items() if isinstance(x, Tensor)}
             parts[name] = "present"

@@ -903,24 +903,30 @@ def can_flatten(space: gym.Space[Any]) -> bool:
     return len(space.shape) < 3 or sorted(space.shape)[-2] < 20  # planes up to 19 wide are a board
 
 
+def is_numeric(space: gym.Space[Any]) -> bool:
+    if (parts := parts_of(space)) is not None:
+        return all(map(is_numeric, parts.values()))
+    return can_flatten(space) or isinstance(space, gym.spaces.Box)
+
+
 def script_for(observations: Any, actions: Any) -> list[str]:
-    """Which of the PPO scripts take these spaces."""
-    scripts = []
-    if can_flatten(observations):
-        if isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f":
-            scripts.append("ppo_continuous.py")
-        if isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary):
-            scripts.append("ppo_discrete.py")
+    """Which of the PPO scripts take these spaces, the simplest first."""
+    is_continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
+    is_discrete = isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)
     is_frame = isinstance(observations, gym.spaces.Box) and observations.dtype == np.uint8
-    if is_frame and 2 <= len(observations.shape) <= 4 and isinstance(actions, gym.spaces.Discrete):
-        scripts.append("ppo_atari.py")
-    return scripts
+    takes = {
+        "ppo_continuous.py": can_flatten(observations) and is_continuous,
+        "ppo_discrete.py": can_flatten(observations) and is_discrete,
+        "ppo_atari.py": is_frame and 2 <= len(observations.shape) <= 4 and isinstance(actions, gym.spaces.Discrete),
+        "ppo_multimodal.py": is_numeric(observations) and (is_continuous or is_discrete),
+    }
+    return [name for name in takes if takes[name]]
 
 
 def check_spaces(observations: Any, actions: Any, like: str, needs: str) -> None:
     """Refuse spaces that the PPO script `like` would not take, and name a script that does."""
     if like not in (scripts := script_for(observations, actions)):
-        convert = "no script takes those. In a wrapper, drop any text, and flatten images (FlattenObservation)"
+        convert = "no script takes those. In a wrapper, drop any text, and make the actions all floats or all discrete"
         raise UsageError(
             f"this script needs {needs}. The environment has observations {observations} and actions {actions}: "
             f"{f'use {scripts[0]}' if scripts else convert}."
@@ -1325,7 +1331,7 @@ class Envs(Tally):
             real=self.real,
         )
         self.points = (self.info["reward"] if self.is_atari else rewards) * step.real
-        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done
+        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done & step.real
         self.real = np.ones_like(step.real)
         if self.info_keys:
             self.note_info(step)
@@ -1490,7 +1496,8 @@ def check_same_network(source: Path, checkpoint: dict[str, Any], learned: dict[s
     config = load_config(source)
 
     def describe(states: dict[str, Any], layers: list[list[str]], flags: dict[str, Any]) -> dict[str, Any]:
-        parts = {"--norm-pixels": flags.get("norm_pixels")}  # it changes what the weights are given
+        # These flags change what the weights are given.
+        parts = {"--norm-pixels": flags.get("norm_pixels"), "--critic-only": sorted(flags.get("critic_only", []))}
         for name in sorted(learned.keys() & states.keys()):
             parts |= {f"{name}.{key}": tuple(x.shape) for key, x in states[name].items() if isinstance(x, Tensor)}
             parts[name] = "present"
