@@ -370,7 +370,7 @@ class KFAC(torch.optim.Optimizer):
         for p, grad in zip(self.others, grads[len(calls) :]):
             self.average(p, "diagonal", grad**2 / len(inputs))  # the rows' gradients are independent, with mean 0
 
-    def natural_gradient(self, grads: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    def natural_gradient(self, grads: dict[nn.Parameter, Tensor]) -> dict[nn.Parameter, Tensor]:
         """(F + damping)^-1 g. In the eigenvectors of the two factors F is diagonal, so inverting it is a division."""
         damping = self.args.damping
         natural = grads | {p: grads[p] / (self.state[p]["diagonal"] + damping) for p in self.others}

@@ -74,6 +74,6 @@ def pendulum_without_velocity(**kwargs: Any) -> gym.Env[Any, Any]:
     return gym.wrappers.TransformObservation(gym.make("Pendulum-v1", **kwargs), lambda obs: obs[:2], Box(-1, 1, (2,)))
 
 
-gym.register("CameraReach-v0", entry_point=CameraReach, max_episode_steps=16)
-gym.register("Homing-v0", entry_point=Homing)
+gym.register("CameraReach-v0", entry_point=f"{__name__}:CameraReach", max_episode_steps=16)
+gym.register("Homing-v0", entry_point=f"{__name__}:Homing")
 gym.register("PendulumNoVelocity-v0", entry_point=pendulum_without_velocity)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmark.common.cli import ToolError, make_parser, run_tool
 from benchmark.common.kept_policies import pick_policy
+from benchmark.common.run_directories import read_args
 from benchmark.common.scripts import load_script
 
 PACKAGES = ["onnx", "onnx_ir", "onnxscript", "onnxruntime"]
@@ -46,7 +47,7 @@ def export(run_dir: Path, saved: Path) -> tuple[bytes, str]:
     script = load_script(run_dir / "script.py")
     try:
         policy = script.load_policy(saved.absolute())  # once only, since a live run replaces its checkpoint
-        recording = record(script, saved.absolute())
+        recording = record(script, saved.absolute(), read_args(run_dir).get("critic_only", []))
         expected = expected_actions(policy, recording)  # before tracing can disturb the policy
     except SystemExit as error:  # an older script lets it through
         raise ToolError(f"the environment called sys.exit({error.code!r}). Have it end the episode instead.") from error

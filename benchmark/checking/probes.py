@@ -23,6 +23,7 @@ MAX_LOSS_ON_LOADING = 1
 MAX_LOSS_ON_RESUMING = 1.5
 
 MAX_SQUARED_ERROR = 0.1  # of the best action in Bounds
+MEMORY_SIZE = 32  # for a script whose memory is optional
 INTERRUPT_AT = 0.8  # of a run
 
 
@@ -218,7 +219,8 @@ def memory(script: ScriptUnderTest) -> str:
             )
         return f"recalls {score:.0%} of cues, and none from another episode"
 
-    return patiently(script, "memory", "Recall", judge)
+    is_off = not (script.traits.memory or script.command.mentions("--memory-size"))
+    return patiently(script, "memory", "Recall", judge, **{"memory_size": MEMORY_SIZE} if is_off else {})
 
 
 class SeededRun(NamedTuple):
@@ -342,5 +344,5 @@ PROBES = {
     "termination": Probe(termination, needs=BASICS),
     "resets": Probe(resets, needs=BASICS),
     "time-limits": Probe(time_limits, needs=(*BASICS, "discounting")),
-    "memory": Probe(memory, needs=BASICS, fits=lambda script: script.traits.memory),
+    "memory": Probe(memory, needs=BASICS, fits=lambda script: script.traits.memory or "memory_size" in script.fields),
 }

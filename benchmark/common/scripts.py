@@ -9,7 +9,7 @@ from benchmark.common.cli import ToolError
 
 ALGOS = Path(__file__).resolve().parents[2] / "algos"
 # Tried in this order when no command is given. The first that does not refuse an environment trains it.
-PPO_SCRIPTS = [ALGOS / "ppo_continuous.py", ALGOS / "ppo_discrete.py", ALGOS / "ppo_atari.py"]
+PPO_SCRIPTS = [ALGOS / f"ppo_{kind}.py" for kind in ("continuous", "discrete", "atari", "multimodal")]
 
 
 def load_script(path: Path) -> types.ModuleType:

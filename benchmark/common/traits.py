@@ -18,7 +18,7 @@ from benchmark.common.cli import ToolError
 OFF_POLICY_PEERS = ["sac", "sac-her", "ddpg", "dqn"]
 CHOICES: dict[str, list[str | None]] = {
     "objective": ["discounted", "average"],
-    "peer": ["ppo", "a2c", *OFF_POLICY_PEERS, None],
+    "peer": ["ppo", "ppo-multimodal", "a2c", *OFF_POLICY_PEERS, None],
 }
 # With queue_size, any of these marks a fork of appo_atari.py or ga3c_atari.py.
 ASYNCHRONOUS_FLAGS = {"rho_clip", "c_clip", "ppo_clip", "num_agents", "num_predictors", "num_trainers"}

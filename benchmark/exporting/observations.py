@@ -47,6 +47,16 @@ def as_inputs(obs: Any) -> dict[str, np.ndarray]:
     return {name: array for name, (_, array) in zip(names, found)}
 
 
+def without(obs: Any, hidden: list[str], prefix: str = "") -> Any:
+    """Drop the Dict entries with these dotted names."""
+    if isinstance(obs, Mapping):
+        kept = [key for key in obs if f"{prefix}{key}" not in hidden]
+        return {key: without(obs[key], hidden, f"{prefix}{key}.") for key in kept}
+    if isinstance(obs, tuple):
+        return tuple(without(part, hidden, f"{prefix}{i}.") for i, part in enumerate(obs))
+    return obs
+
+
 @dataclass
 class Recording:
     """Consecutive steps of one environment. Every array is [steps, ...]."""
@@ -64,7 +74,7 @@ class EnoughSteps(BaseException):
     """Ends an evaluation early."""
 
 
-def record(script: ModuleType, saved: Path) -> Recording:
+def record(script: ModuleType, saved: Path, critic_only: list[str]) -> Recording:
     """Listen in on the script's `evaluate`, which knows how to open the environment. Sampling visits more states."""
     policy = script.load_policy(saved, deterministic=False)
     steps: list[tuple[Any, ...]] = []
@@ -73,7 +83,7 @@ def record(script: ModuleType, saved: Path) -> Recording:
         if len(steps) == MAX_STEPS:
             raise EnoughSteps
         actions = policy(obs, episode_start)
-        steps.append(copy.deepcopy((obs, episode_start, actions)))  # the environment may reuse its arrays
+        steps.append(copy.deepcopy((without(obs, critic_only), episode_start, actions)))  # arrays may be reused
         return actions
 
     with (

@@ -22,16 +22,18 @@ def has_mixed_precision(traits: Traits, args: dict[str, Any]) -> bool:
 
 
 def learns_from_rollouts(traits: Traits, args: dict[str, Any]) -> bool:
-    return not traits.off_policy and "num_steps" in args
+    return not traits.off_policy and "num_steps" in args and traits.peer != "ppo-multimodal"
 
 
 def is_in_rl_games(traits: Traits, args: dict[str, Any]) -> bool:
     """Its PPO is set up for a Gaussian policy, which is the kind that has a loss for means out of bounds."""
-    return traits.peer == "ppo" and "bound_coef" in args
+    return traits.peer == "ppo" and "bound_coef" in args and not args.get("critic_only")
 
 
 def is_in_sb3(traits: Traits, args: dict[str, Any]) -> bool:
-    """It takes no extra steps for the critic, which our A2C does by default."""
+    """It has no memory, no privileged critic, and none of the extra critic steps that our A2C takes by default."""
+    if args.get("memory_size") or args.get("critic_only"):
+        return False
     return traits.peer is not None and (traits.off_policy or args.get("critic_steps", 1) == 1)
 
 

@@ -3,11 +3,12 @@
 import copy
 from typing import Any
 
-from benchmark.timing.sb3_envs import sb3_games, sb3_pool
+from benchmark.timing.sb3_envs import sb3_entries, sb3_games, sb3_pool
 from benchmark.timing.workload import Workload
 
 
-def pixel_policy(work: Workload) -> dict[str, Any]:
+def encoder_policy(work: Workload) -> dict[str, Any]:
+    """For a script whose outputs are linear in the features of one encoder."""
     from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
     class Encoder(BaseFeaturesExtractor):
@@ -19,7 +20,8 @@ def pixel_policy(work: Workload) -> dict[str, Any]:
         def forward(self, frames: Any) -> Any:
             return self.layers(frames)
 
-    return dict(policy="CnnPolicy", policy_kwargs={"features_extractor_class": Encoder, "net_arch": []})
+    policy = "CnnPolicy" if work.atari_protocol else "MlpPolicy"
+    return dict(policy=policy, policy_kwargs={"features_extractor_class": Encoder, "net_arch": []})
 
 
 def vector_policy(work: Workload) -> dict[str, Any]:
@@ -30,9 +32,29 @@ def vector_policy(work: Workload) -> dict[str, Any]:
             super()._build_mlp_extractor()
             self.mlp_extractor.policy_net, self.mlp_extractor.value_net = work.hidden_layers()
 
-    noise = {"log_std_init": work.agent.log_std[0].item()} if hasattr(work.agent, "log_std") else {}
+    head = getattr(work.agent, "head", work.agent)
+    noise = {"log_std_init": head.log_std[0].item()} if hasattr(head, "log_std") else {}
     actor_width, critic_width = work.head_widths()
     return dict(policy=Policy, policy_kwargs={"net_arch": {"pi": [actor_width], "vf": [critic_width]}} | noise)
+
+
+def multi_input_policy(work: Workload) -> dict[str, Any]:
+    """Its MultiInputPolicy with the script's convolutions. It divides pixels by 255, and puts their channels first."""
+    import torch
+    from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+
+    class Encoders(BaseFeaturesExtractor):
+        def __init__(self, space: Any) -> None:
+            super().__init__(space, features_dim=sum(encoder.size for encoder in work.agent.encoders))
+            layers = [getattr(encoder, "layers", torch.nn.Identity()) for encoder in work.agent.encoders]
+            self.layers = torch.nn.ModuleList(layers)
+
+        def forward(self, obs: dict[str, Any]) -> Any:
+            return torch.cat([layers(obs[str(i)]) for i, layers in enumerate(self.layers)], dim=1)
+
+    settings = vector_policy(work)
+    settings["policy_kwargs"]["features_extractor_class"] = Encoders
+    return settings
 
 
 def off_policy(work: Workload, envs: Any) -> Any:
@@ -53,7 +75,7 @@ def off_policy(work: Workload, envs: Any) -> Any:
     )
     if work.traits.peer == "dqn":
         period = int(args.target_network_frequency)
-        return DQN(**settings, **pixel_policy(work), target_update_interval=period, n_steps=args.n_step)
+        return DQN(**settings, **encoder_policy(work), target_update_interval=period, n_steps=args.n_step)
     settings |= dict(policy_kwargs={"net_arch": [args.hidden_size] * 2}, tau=args.tau)
     if work.traits.peer == "ddpg":
         algorithm = TD3 if getattr(args, "td3", False) else DDPG
@@ -82,7 +104,11 @@ def on_policy(work: Workload, envs: Any) -> Any:
         max_grad_norm=args.max_grad_norm,
     )
     if work.atari_protocol:
-        settings |= pixel_policy(work) | {"env": envs}
+        settings |= encoder_policy(work) | {"env": envs}
+    elif work.traits.peer == "ppo-multimodal":
+        vectors = [str(i) for i, entry in enumerate(work.spaces.entries) if entry.dtype != "uint8"]
+        normalised = VecNormalize(sb3_entries(work, envs), gamma=args.gamma, norm_obs_keys=vectors)
+        settings |= multi_input_policy(work) | {"env": normalised}
     else:
         settings |= vector_policy(work) | {"env": VecNormalize(envs, gamma=args.gamma)}
     if work.traits.peer == "a2c":

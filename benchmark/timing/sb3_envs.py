@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmark.exporting.observations import map_entries
 from benchmark.timing.workload import Workload
 
 
@@ -58,6 +59,33 @@ def sb3_pool(pool: Any) -> Any:
         close = set_attr = env_is_wrapped = get_attr  # type: ignore[assignment]  # required, but with nothing to do
 
     return Pool(pool.config["num_envs"], pool.observation_space, pool.action_space)
+
+
+def sb3_entries(work: Workload, envs: Any) -> Any:
+    """Observations as a Dict of the entries that ppo_multimodal.py's network takes, shrunk alike, channels first."""
+    import gymnasium as gym
+    from stable_baselines3.common.vec_env import VecEnvWrapper
+
+    def convert(obs: Any) -> dict[str, np.ndarray]:
+        tensors = [work.module.read_entry(obs, work.spaces, i) for i in range(len(work.spaces.entries))]
+        return {str(i): x.movedim(-1, 1).numpy() for i, x in enumerate(tensors)}
+
+    class Entries(VecEnvWrapper):
+        def reset(self) -> Any:
+            return convert(self.venv.reset())
+
+        def step_wait(self) -> Any:
+            obs, rewards, done, infos = self.venv.step_wait()
+            for i in np.flatnonzero(done):
+                last = map_entries(lambda x: np.asarray(x)[None], infos[i]["terminal_observation"])
+                infos[i]["terminal_observation"] = {key: x[0] for key, x in convert(last).items()}
+            return convert(obs), rewards, done, infos
+
+    boxes: dict[str, Any] = {}
+    for i, entry in enumerate(work.spaces.entries):
+        low, high = (0, 255) if entry.dtype == "uint8" else (-np.inf, np.inf)
+        boxes[str(i)] = gym.spaces.Box(low, high, (entry.shape[-1], *entry.shape[:-1]), np.dtype(entry.dtype).type)
+    return Entries(envs, observation_space=gym.spaces.Dict(boxes))
 
 
 def sb3_games(work: Workload, count: int) -> Any:

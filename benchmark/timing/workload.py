@@ -32,7 +32,7 @@ class Workload:
     @property
     def num_steps(self) -> int:
         """Steps of each environment between two rows of the log, as in the script."""
-        if self.traits.off_policy:
+        if self.traits.off_policy and hasattr(self.args, "batch_size"):  # ACER has unrolls instead
             return math.ceil(self.args.batch_size / self.args.num_envs)
         if hasattr(self.args, "min_batch_size"):  # GA3C's batches do not depend on its unrolls
             return math.ceil(self.args.min_batch_size / self.args.num_envs)
@@ -85,11 +85,17 @@ class Workload:
         return envpool.make_gymnasium(**settings, **task)
 
     @functools.cached_property
+    def module(self) -> Any:
+        return load_script(self.script)
+
+    @functools.cached_property
+    def spaces(self) -> Any:
+        return self.module.read_spaces(self.module.Args(**vars(self.args)))
+
+    @functools.cached_property
     def agent(self) -> Any:
         """The script's own networks, newly initialised."""
-        script = load_script(self.script)
-        args = script.Args(**vars(self.args))
-        return script.Agent(args, script.read_spaces(args))
+        return self.module.Agent(self.module.Args(**vars(self.args)), self.spaces)
 
     def hidden_layers(self) -> tuple[Any, Any]:
         """The actor and the critic, without their output layers."""

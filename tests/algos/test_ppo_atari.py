@@ -237,13 +237,13 @@ def test_learns_from_a_users_images(shape):
     ("attribute", "space", "message"),
     [
         ("observation_space", Box(0, 1, (4,)), "use ppo_discrete.py"),
-        ("observation_space", Box(0, 1, (64, 64, 3)), "needs one uint8 image.*no script takes those"),
+        ("observation_space", Box(0, 1, (64, 64, 3)), "needs one uint8 image.*use ppo_multimodal.py"),
         (
             "observation_space",
             Dict(image=Box(0, 255, (64, 64, 3), np.uint8)),
-            "needs one uint8 image.*no script takes those",
+            "needs one uint8 image.*use ppo_multimodal.py",
         ),
-        ("action_space", MultiDiscrete([2, 2]), "and Discrete actions.*no script takes those"),
+        ("action_space", MultiDiscrete([2, 2]), "and Discrete actions.*use ppo_multimodal.py"),
     ],
 )
 def test_refused_spaces(attribute, space, message, monkeypatch):

@@ -20,7 +20,7 @@ from benchmark import export
 from benchmark.common.cli import ToolError
 from benchmark.common.scripts import load_script
 from benchmark.exporting.closures import networks
-from benchmark.exporting.observations import as_inputs
+from benchmark.exporting.observations import as_inputs, without
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.xdist_group("export")  # so that the exporter is imported once
@@ -88,7 +88,7 @@ def samples(kind, rows, seed=0):
     return space.sample()
 
 
-def assert_acts_alike(session, saved, kind, script=None):
+def assert_acts_alike(session, saved, kind, script=None, hidden=()):
     """On observations that the tool has not seen, and for three steps, so that a memory matters. Returns actions."""
     script = script or load_script(saved / "script.py")
     shapes = signature(session.get_inputs())
@@ -97,7 +97,7 @@ def assert_acts_alike(session, saved, kind, script=None):
         memory = {"memory": np.zeros((rows, shapes["memory"][2]), np.float32)} if "memory" in shapes else {}
         for step in range(3):
             obs = samples(kind, rows, step)
-            actions, *next_memory = session.run(None, as_inputs(obs) | memory)
+            actions, *next_memory = session.run(None, as_inputs(without(obs, hidden)) | memory)
             memory = dict(zip(memory, next_memory))
             expected = policy(obs)
             assert (actions.dtype, actions.shape) == (expected.dtype, expected.shape)
@@ -137,6 +137,11 @@ CASES = [
     pytest.param("appo_atari", "grey", marks=slow),
     pytest.param("ga3c_atari", "large", marks=slow),
     pytest.param("dqn_atari", "colour", marks=slow),
+    pytest.param("dqn_discrete", "masked", marks=slow),
+    pytest.param("acktr_continuous", "vector", marks=slow),
+    pytest.param("acer_continuous", "vector", marks=slow),
+    pytest.param("ppo_multimodal", "nested", marks=slow),
+    pytest.param("ppo_multimodal", "masked", marks=slow),
 ]
 
 
@@ -181,6 +186,26 @@ def test_a_masked_action_is_never_taken():
     assert_acts_alike(session, run, "masked")
     [actions] = session.run(None, samples("masked", 4) | {"action_mask": np.eye(4, dtype=np.int8)})
     assert actions.tolist() == [10, 11, 12, 13]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("script", "kind", "flags", "inputs"),
+    [
+        ("ppo_continuous", "nested", dict(critic_only=["actions", "arm.joints"]), {"arm.touch", "clock", "linear"}),
+        (
+            "ppo_multimodal",
+            "senses",
+            dict(critic_only=["gear"], memory_size=8),
+            {"board", "cameras.depth", "cameras.left", "joints", "memory"},
+        ),
+    ],
+)
+def test_what_only_the_critic_sees_is_no_input(script, kind, flags, inputs):
+    run = train(script, kind, **flags)
+    session = exported(run)
+    assert signature(session.get_inputs()).keys() == inputs
+    assert_acts_alike(session, run, kind, hidden=flags["critic_only"])
 
 
 def test_a_recurrent_policy_takes_and_returns_its_memory():

@@ -102,7 +102,11 @@ def test_an_environment_that_cannot_be_made_names_cause_and_fix(script, flags, m
     assert re.search(message, refusal(script, **flags))
 
 
-@each("read_spaces")
+def is_particular(script):
+    return name_of(script) != "ppo_multimodal"
+
+
+@each("read_spaces", where=is_particular)
 def test_other_spaces_are_refused_with_the_name_of_a_script_that_takes_them(script, refusal):
     taken = {"continuous", "goals"} if kind_of(script) == "continuous" else {kind_of(script)}
     kinds = {name_of(other): kind_of(other) for other in SCRIPTS}
@@ -111,27 +115,26 @@ def test_other_spaces_are_refused_with_the_name_of_a_script_that_takes_them(scri
         assert kinds[advised] == ("continuous" if kind == "goals" else kind)
 
 
-@each("read_spaces", where=lambda script: kind_of(script) != "discrete")
+@each("read_spaces", where=lambda script: is_particular(script) and kind_of(script) != "discrete")
 def test_cartpole_is_sent_to_a_script_for_vectors(script, refusal):
     advised = "dqn_discrete" if name_of(script) == "dqn_atari" else "ppo_discrete"
     assert f"use {advised}.py" in refusal(script, env_id="CartPole-v1")
 
 
-@each("envpool_task", "obs_layout", where=lambda script: kind_of(script) != "images")
+@each("envpool_task", "obs_layout", where=lambda script: is_particular(script) and kind_of(script) != "images")
 @pytest.mark.parametrize("env_id", ["Pong-v5", "ALE/Pong-v5", "PongNoFrameskip-v4", "ale_py:ALE/Pong-v5"])
 def test_games_are_sent_to_ppo_atari(script, env_id, refusal):
     assert re.search("(no images|Atari game).*: use ppo_atari.py", refusal(script, env_id=env_id))
 
 
-@each("read_spaces")
-def test_a_camera_with_continuous_actions_is_sent_to_no_script(script, refusal):
-    message = refusal(script, env_id="CarRacing-v3")
-    assert "no script takes those" in message and "FlattenObservation" in message and ".py" not in message
+@each("read_spaces", where=is_particular)
+def test_a_camera_with_continuous_actions_is_sent_to_ppo_multimodal(script, refusal):
+    assert re.findall(r"\w+\.py", refusal(script, env_id="CarRacing-v3")) == ["ppo_multimodal.py"]
 
 
 @each("read_spaces", where=lambda script: has_flag(script, "num_steps"))
 def test_a_rollout_that_cannot_fit_is_refused(script, refusal):
-    limit = 8 if kind_of(script) == "images" else 2
+    limit = 8 if kind_of(script) == "images" or not is_particular(script) else 2
     assert f"the limit is {limit} GiB. Lower --num-envs or --num-steps" in refusal(script, num_steps=10**10)
 
 

@@ -156,6 +156,8 @@ def test_a_non_finite_observation_stops_the_run(script):
 @every_script
 def test_divergence_stops_the_run_without_a_traceback(script, monkeypatch, capsys):
     rates = {name: 1e30 for name in ("learning_rate", "q_lr", "policy_lr") if has_flag(script, name)}
+    if has_flag(script, "critic_kl"):  # a trust region would hold any rate in check
+        rates |= dict(desired_kl=1e60, critic_kl=1e60)
     status, message = failure(script, tiny_flags(script, **rates), monkeypatch, capsys)
     assert status == 1 and re.search("error: non-finite (loss|action)", message) and "Traceback" not in message
     assert not Path("run/result.json").exists()

@@ -25,8 +25,11 @@ TOOLS = sorted(path.stem for path in (ROOT / "benchmark").glob("*.py") if "run_t
 OTHER_PROGRAMS_FLAGS = {"--node-rank", "--server-side"}  # of torchrun and kubectl
 CLEANRL_PAGE = DOCS / "guides" / "from_cleanrl.md"
 CLEANRL_FLAGS = {  # which that page says the scripts do not have
-    *("--upload-model", "--hf-entity", "--local-num-envs", "--device-ids", "--backend"),
-    *("--start-e", "--end-e", "--exploration-fraction"),
+    "--upload-model",
+    "--hf-entity",
+    "--local-num-envs",
+    "--device-ids",
+    "--backend",
 }
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")

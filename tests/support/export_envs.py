@@ -35,6 +35,15 @@ SPACES = {
     "cell": (Discrete(16), MultiDiscrete([[2, 3], [4, 2]], np.int16, start=[[0, -1], [7, 0]])),
     "masked": (Dict(action_mask=MultiBinary(4), dials=VECTOR), Discrete(4, start=10)),
     "goals": (Dict(observation=VECTOR, achieved_goal=TORQUE, desired_goal=TORQUE), TORQUE),
+    "senses": (
+        Dict(
+            board=Box(0, 2, (4, 5), np.int8),
+            cameras=Dict(depth=Box(0, 9, (50, 50)), left=image(3, 60, 50)),
+            gear=Discrete(3),
+            joints=VECTOR,
+        ),
+        TORQUE,
+    ),
     "stack": (image(4, 42, 42), Discrete(4)),
     "large": (image(4, 84, 84), Discrete(4)),
     "colour": (image(60, 100, 3), Discrete(3, start=2)),

@@ -11,6 +11,8 @@ def updates_in(steps, args):
     """How many times the optimizer steps in the first `steps` environment steps."""
     if hasattr(args, "train_frequency"):
         return (steps - args.learning_starts) / args.train_frequency
+    if hasattr(args, "replay_ratio"):
+        return steps / BATCH * (1 + args.replay_ratio)
     return steps / BATCH * getattr(args, "update_epochs", 1) * getattr(args, "num_minibatches", 1)
 
 
@@ -31,7 +33,8 @@ def assert_one_unbroken_run(script, run, batches=4):
     for name in ("wall_time", "time/simulator", "time/inference", "time/update"):
         assert [row[name] for row in log] == sorted(row[name] for row in log)
     assert saved["optimizer"]["state"][0]["step"] == updates_in(batches * BATCH, args)
-    assert saved["agent"]["obs_norm.count"] == result(run)["global_step"] == batches * BATCH
+    [count] = [x for name, x in saved["agent"].items() if name.endswith("obs_norm.count")]
+    assert count == result(run)["global_step"] == batches * BATCH
 
 
 def files_in(run):
