@@ -91,7 +91,7 @@ class Args:
 
     num_envs: PositiveInt = 16  # environments stepped together, and unrolls in a replayed batch
     num_steps: PositiveInt = 32  # steps in an unroll
-    buffer_size: PositiveInt = 20_000  # steps that the replay buffer holds, in whole unrolls
+    buffer_size: PositiveInt = 20_000  # steps that the replay buffer holds, in whole unrolls; at least one batch
     replay_ratio: NonNegativeInt = 8  # replayed batches for each new one
     learning_rate: NonNegative = 1e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
@@ -127,10 +127,6 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
-        if self.buffer_size < self.batch_size:
-            raise UsageError(
-                f"--buffer-size must be at least --num-envs x --num-steps, {self.batch_size}, not {self.buffer_size}."
-            )
 
     @property
     def batch_size(self) -> int:
@@ -491,7 +487,8 @@ def train(args: Args) -> Path:
     # Set up
     spaces = read_spaces(args)
     device = set_up_torch(args)
-    columns, capacity = unroll_columns(spaces, args.num_steps), args.buffer_size // args.num_steps
+    columns = unroll_columns(spaces, args.num_steps)
+    capacity = max(args.buffer_size // args.num_steps, args.num_envs)  # unrolls
     require_room(args, capacity * row_bytes(columns))
     replay = Replay(capacity, columns)
     agent = Agent(args, spaces).to(device)

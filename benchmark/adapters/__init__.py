@@ -1,7 +1,7 @@
 r"""Other simulators as Gymnasium vector environments. Importing this package registers them.
 
 python -m algos.ppo_discrete --env-id benchmark.adapters:PettingZoo-v0 --num-envs 30 --eval-episodes 30 \
-    --env-kwargs '{"make": "mpe2:simple_spread_v3.parallel_env"}'
+    --env-kwargs '{"make": "mpe2.simple_spread_v4:parallel_env"}'
 """
 
 import gymnasium as gym

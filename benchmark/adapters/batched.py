@@ -54,7 +54,7 @@ class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
     def __init__(
         self, num_envs: int, make: str | None = None, autoreset_mode: str | None = None, **kwargs: Any
     ) -> None:
-        maker = find_maker(make, "gymnasium:make_vec", extra="batched")
+        maker = find_maker(make, "my_module:make", extra="batched")
         with contextlib.ExitStack() as self.cleanup:
             self.simulator = self.cleanup.enter_context(contextlib.closing(maker(num_envs=num_envs, **kwargs)))
             self.metadata = {"autoreset_mode": find_autoreset_mode(self.simulator, autoreset_mode)}

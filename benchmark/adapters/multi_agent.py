@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from benchmark.adapters.common import find_maker, refusal, stack
 
-EXAMPLE = "mpe2:simple_spread_v3.parallel_env"
+EXAMPLE = "mpe2.simple_spread_v4:parallel_env"
 
 
 def shared_space(world: Any, kind: str) -> gym.Space[Any]:

@@ -100,9 +100,8 @@ def test_the_buffer_is_bounded_resumes_and_returns_whole_unrolls(monkeypatch):
     assert torch.equal(rollout.done, rollout.next_obs[..., 0] == 5)
 
 
-def test_a_buffer_smaller_than_a_batch_is_refused():
-    with pytest.raises(acer.UsageError, match="--buffer-size must be at least --num-envs x --num-steps, 512"):
-        acer.Args(buffer_size=500)
+def test_the_buffer_holds_at_least_one_batch():
+    assert checkpoint(acer.train(toy_args(script=acer, buffer_size=1)))["unrolls"] == {"first": 12, "count": 16}
 
 
 def learn(name, env_kwargs=None, **overrides):
@@ -131,7 +130,7 @@ def test_filler_steps_are_neither_trained_on_nor_counted():
 
 
 def test_learns_the_best_action_within_bounds_that_are_off_centre():
-    assert acer.load_policy(learn("Target-v0"))(np.zeros(1)) == pytest.approx([11.5, 0], abs=0.15)
+    assert acer.load_policy(learn("Target-v0", tau=0.1))(np.zeros(1)) == pytest.approx([11.5, 0], abs=0.15)
 
 
 @pytest.mark.learning

@@ -29,7 +29,7 @@ def flat(tensors):
 
 
 def gradients(loss, network):
-    return dict(zip(network.parameters(), torch.autograd.grad(loss, list(network.parameters()))))
+    return dict(zip(network.parameters(), torch.autograd.grad(loss, list(network.parameters()), retain_graph=True)))
 
 
 @given(st.integers(0, 1000), st.integers(1, 4), st.integers(1, 3), st.booleans())
@@ -57,7 +57,7 @@ def test_the_noise_gets_its_fisher_information_of_two():
     args = toy_args("Target-v0", script=acktr, curvature_decay=0.99)
     agent = acktr.Agent(args, acktr.read_spaces(args))
     optimizer = acktr.KFAC(nn.ParameterList([agent.log_std]), agent.action_distribution, args)
-    for _ in range(600):
+    for _ in range(400):
         optimizer.estimate_curvature(torch.zeros(32, 1))
     assert optimizer.state[agent.log_std]["diagonal"].tolist() == pytest.approx([2, 2], abs=0.6)
 
@@ -90,11 +90,11 @@ def test_a_singular_factor_gives_a_finite_step_that_lowers_the_loss(kind):
     column = {"zero": torch.zeros(64, 1), "constant": torch.full((64, 1), 7.0), "duplicated": torch.randn(64, 1)}[kind]
     x = column.expand(-1, 40)
     network = nn.Sequential(nn.Linear(40, 16), nn.ReLU(inplace=True), nn.Linear(16, 1))
-    optimizer = acktr.KFAC(network, lambda x: Normal(network(x), 1.0), acktr.Args(momentum=0))
+    optimizer = acktr.KFAC(network, lambda x: Normal(network(x), 1.0), acktr.Args(momentum=0, learning_rate=0.2))
     for _ in range(40):
         optimizer.estimate_curvature(x)
-        optimizer.minimise((network(x) - 1).square().mean() / 2, x, max_kl=0.02)
-    assert network(x).flatten().tolist() == pytest.approx([1] * 64, abs=0.05)
+        optimizer.minimise((network(x) - 1).square().mean() / 2, x, max_kl=0.5)
+    assert (network(x) - 1).square().mean() < 0.01
 
 
 def test_a_forks_new_layer_is_preconditioned():

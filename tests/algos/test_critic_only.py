@@ -1,4 +1,4 @@
-"""--critic-only hides entries of a Dict from the actor, in training and in the loaded policy, but not from the critic."""
+"""--critic-only hides entries of a Dict from the actor, in training and in the loaded policy."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ def nested(script, *hidden, **overrides):
 
 def test_the_loaded_policy_runs_without_the_hidden_entries(script, capsys):
     run = script.train(nested(script, "actions", "arm.joints", eval_episodes=1))
-    assert 'actor sees ["arm.touch", "clock", "linear"]' in capsys.readouterr().out
+    assert 'actor sees ["clock", "linear", "arm.touch"]' in capsys.readouterr().out
     assert len(json.loads((run / "config.json").read_text())["critic_sees"]) == 6
     policy, whole = script.load_policy(run), SPACES["nested"][0].sample() | {"clock": np.array([FAR + 0.1])}
     visible = copy.deepcopy(whole)

@@ -83,7 +83,7 @@ def test_no_transition_crosses_a_reset(mode):
 
 
 def test_time_limit_is_bootstrapped():
-    settings = dict(gamma=0.9, total_timesteps=2000, target_network_frequency=64.0, learning_rate=1e-2)
+    settings = dict(gamma=0.9, total_timesteps=2000, target_network_frequency=64.0, learning_rate=0.1)
     run = dqn.train(replay_args(dqn, "Idle-v0", dict(ending="truncated", clock=False), **settings))
     assert load_agent(run, dqn)(torch.zeros(1, 1)).tolist() == [pytest.approx([10, 10], 0.03)]
 

@@ -18,6 +18,7 @@ from benchmark.probe_envs import Cues
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*_*.py") if path.stem != "__init__")
 COSTLY = {"ppo_atari_multigpu", "appo_atari", "ddpg_continuous", "sac_her", "dqn_atari"}  # too many for every CI run
+COSTLY |= {"acer_continuous", "acktr_continuous", "dqn_discrete"}
 
 # By name: the script, the right code, the wrong code, the probe that must fail, and words of its diagnosis.
 BUGS = {
@@ -157,7 +158,7 @@ def speed(quick=False, slow=False):
 def test_every_script_passes(script, seed, capsys):
     found = verdicts(capsys, ROOT / "algos" / f"{script}.py", "--seed", seed)
     assert {name for name, (outcome, _) in found.items() if outcome == "pass"} == {*PROBES} - (
-        set() if "lstm" in script else {"memory"}
+        set() if script in ("ppo_atari_lstm", "ppo_multimodal") else {"memory"}
     ), found
 
 

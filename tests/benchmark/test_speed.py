@@ -13,10 +13,12 @@ from algos import (
     appo_atari,
     ddpg_continuous,
     dqn_atari,
+    dqn_discrete,
     ga3c_atari,
     ppo_atari,
     ppo_atari_lstm,
     ppo_discrete,
+    ppo_multimodal,
     sac_continuous,
     sac_her,
 )
@@ -115,6 +117,7 @@ def test_a_missing_script_is_reported(flag):
         *((name, ppo, dict(env_id="HalfCheetah-v4")) for name in ["rl_games", "sb3", "sb3-envpool"]),
         *((name, ppo_atari, dict(env_id="Pong-v5", preset="cpu")) for name in ["sb3", "sb3-envpool"]),
         ("sb3", ppo_discrete, dict(env_id="CartPole-v1")),
+        ("sb3", ppo_multimodal, dict(env_id="benchmark.example_envs:CameraReach-v0")),
         ("sb3", a2c_continuous, dict(env_id="HalfCheetah-v4", critic_steps=1)),
         ("sb3-envpool", appo_atari, dict(env_id="Pong-v5", preset="cpu")),
         ("sb3-envpool", ga3c_atari, dict(env_id="Pong-v5", preset="cpu", num_steps=4, min_batch_size=64)),
@@ -170,6 +173,9 @@ def libraries_that_match(traits, args):
         (appo_atari, {}, {"sb3", "sb3-defaults"}),
         (ga3c_atari, {}, {"sb3", "sb3-defaults"}),
         (sac_continuous, {}, {"sb3"}),
+        (ppo_multimodal, {}, {"sb3"}),
+        (ppo_multimodal, {"memory_size": 8}, set()),
+        (ppo, {"critic_only": ["state"]}, {"sb3-defaults"}),
     ],
 )
 def test_only_peers_that_have_the_algorithm_take_part(script, flags, fit):
@@ -190,8 +196,9 @@ def test_the_flags_of_ppo_do_not_make_a_script_ppo():
         (ddpg_continuous, dict(env_id="HalfCheetah-v4", td3=True), 1.5),
         (sac_her, dict(env_id="FetchReach-v4", env_kwargs={"max_episode_steps": 5}), 3),
         (dqn_atari, dict(env_id="Pong-v5", dueling=False, train_frequency=16.0), 1),
+        (dqn_discrete, dict(env_id="CartPole-v1", dueling=False), 1),
     ],
-    ids=["sac", "ddpg", "td3", "her", "dqn"],
+    ids=["sac", "ddpg", "td3", "her", "dqn", "dqn-vectors"],
 )
 def test_off_policy_peers_do_the_same_work(script, task, optimisers, tmp_path):
     """As many updates, on as many parameters. Stable-Baselines3 has an optimiser for each network."""

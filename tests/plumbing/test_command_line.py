@@ -160,7 +160,7 @@ def test_renamed_copy_runs_alone_and_finds_a_module_in_the_working_directory(scr
     status, output = python("elsewhere/my fork.py", *flags, env={"PYTHONPATH": None})
     [run] = Path("runs").iterdir()
     assert status == 0 and run.name.startswith(f"mine_{toy.replace('/', '_')}__my_fork__1__")
-    assert [line for line in output.splitlines() if not line.startswith("precision ")][:3] == [
+    assert [line for line in output.splitlines() if not line.startswith(("precision ", "encoders "))][:3] == [
         f"mine:{toy} | backend gymnasium | device cpu | threads 1",
         "budget 128 steps (100 rounded up to whole batches of 64)",
         f"run directory {run}",

@@ -9,8 +9,18 @@ import torch
 from helpers import checkpoint, pixel_args, replay_args, result, toy_args, unfinished
 
 from algos import a2c_continuous as a2c
+from algos import (
+    acer_continuous,
+    acktr_continuous,
+    ddpg_continuous,
+    dqn_atari,
+    dqn_discrete,
+    ppo_atari,
+    ppo_atari_lstm,
+    ppo_multimodal,
+    sac_continuous,
+)
 from algos import avg_ppo_continuous as apo
-from algos import ddpg_continuous, dqn_atari, ppo_atari, ppo_atari_lstm, sac_continuous
 from algos import ppo_continuous as ppo
 from algos import ppo_discrete as discrete
 
@@ -107,10 +117,26 @@ def test_a_run_resumes_on_another_device(first_on_gpu, monkeypatch):
         (sac_continuous, "Target-v0", dict(policy_frequency=8.0)),
         (ddpg_continuous, "Target-v0", dict(td3=True)),
         (dqn_atari, "Screen-v0", dict(learning_rate=1e-5)),
+        (dqn_discrete, "Masked-v0", dict(learning_rate=1e-5)),
     ],
-    ids=["sac", "td3", "dqn"],
+    ids=["sac", "td3", "dqn", "dqn-vectors"],
 )
 def test_compiled_off_policy_training_matches_eager(script, task, own, cuda):
-    settings = dict(cuda=cuda, total_timesteps=96, mixed_precision=False, **own)
+    settings = dict(cuda=cuda, total_timesteps=96, **own)
+    settings |= dict(mixed_precision=False) if hasattr(script.Args, "mixed_precision") else {}
     eager, compiled = (script.train(replay_args(script, task, compile=on, **settings)) for on in (False, True))
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "cuda", [pytest.param(False, marks=[compiler, pytest.mark.long]), pytest.param(True, marks=gpu)]
+)
+@pytest.mark.parametrize(
+    ("script", "own"),
+    [(acktr_continuous, {}), (acer_continuous, {}), (ppo_multimodal, dict(memory_size=8, sequence_length=2))],
+    ids=["acktr", "acer", "multimodal"],
+)
+def test_other_compiled_training_matches_eager(script, own, cuda):
+    task = "Steps-v0", dict(ending="truncated"), script
+    eager, compiled = (script.train(toy_args(*task, cuda=cuda, compile=on, **own)) for on in (False, True))
+    torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-2, rtol=1e-2)

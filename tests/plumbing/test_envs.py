@@ -79,7 +79,10 @@ def test_gymnasium_returns_the_last_observation_and_acts_on_the_first(script, en
 def test_a_step_has_one_row_per_environment_in_fixed_types(script):
     with open_envs(script, tiny_args(script), 3) as envs:
         step = idle(envs)
-    obs = ((3, 42, 42), np.uint8) if kind_of(script) == "images" else ((3, envs.spaces.obs_size), np.float32)
+    if hasattr(envs.spaces, "record"):  # a field for each entry
+        obs = (3,), np.dtype([("f0", np.float32, (1,))])
+    else:
+        obs = ((3, 42, 42), np.uint8) if kind_of(script) == "images" else ((3, envs.spaces.obs_size), np.float32)
     assert isinstance(step, script.Step) and (envs.obs.shape, envs.obs.dtype) == obs
     assert [(name, (column.shape, column.dtype)) for name, column in step._asdict().items()] == [
         ("next_obs", obs),

@@ -11,7 +11,7 @@ import pytest
 import torch
 import toy_envs
 from helpers import ROOT, checkpoint, pixel_args, ppo, result, rows, toy_args, unfinished
-from variants import each, every_script, has_flag, tiny_args
+from variants import each, has_flag, name_of, tiny_args
 
 from algos import ppo_atari, sac_continuous, sac_her
 
@@ -62,7 +62,7 @@ def test_the_warm_up_plays_the_loaded_policy(script, monkeypatch):
     torch.save(saved, source / "checkpoint.pt")
     actions, step = [], script.Envs.step
     monkeypatch.setattr(script.Envs, "step", lambda envs, taken: actions.append(taken) or step(envs, taken))
-    settings = dict(epsilon=0.0) if discrete else {}
+    settings = dict(start_e=0.0, end_e=0.0) if discrete else {}
     script.train(
         tiny_args(script, init_from=source, learning_starts=64, total_timesteps=64, eval_episodes=0, **settings)
     )
@@ -119,6 +119,9 @@ def test_an_unfinished_source_gives_its_latest_checkpoint(monkeypatch):
     assert ppo.load_config(run)["origin"]["global_step"] == 128 and rows(run)[0]["global_step"] == 64
 
 
+NEWER_THAN_THE_RELEASE = {"acer_continuous", "acktr_continuous", "dqn_discrete", "ppo_multimodal"}
+
+
 @pytest.fixture(scope="module")
 def released(tmp_path_factory):
     folder = tmp_path_factory.mktemp("release")
@@ -130,7 +133,7 @@ def released(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("released sources")
-@every_script
+@each("train", where=lambda script: name_of(script) not in NEWER_THAN_THE_RELEASE)
 def test_a_released_run_is_a_source(script, released, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests/repo/releases")
     source = released / Path(script.__file__).stem

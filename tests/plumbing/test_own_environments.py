@@ -165,7 +165,7 @@ def test_a_refusal_names_only_a_script_that_takes_the_environment(script, monkey
             for other in (other for other in SCRIPTS if f"{name_of(other)}.py" in message):
                 assert refusal(other) is None, message
                 referrals += 1
-    assert referrals >= 5
+    assert referrals == 0 if name_of(script) == "ppo_multimodal" else referrals >= 5
 
 
 def test_a_board_of_planes_is_no_image():

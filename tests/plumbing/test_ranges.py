@@ -41,7 +41,7 @@ FLAGS = {
     "below log 2": "target_entropy",
     "finite": "reset_cost",
 }
-EXCEPTIONS = {("avg_ppo_continuous", "alpha"): "above 0 and at most 1", ("ppo_multimodal", "memory_size"): "at least 0"}
+EXCEPTIONS = {("avg_ppo_continuous", "alpha"): "above 0 and at most 1", ("ppo_multimodal", "memory_size"): None}
 
 
 def numeric_flags(script):

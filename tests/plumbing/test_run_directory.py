@@ -97,6 +97,7 @@ def test_a_signal_during_the_update_saves_the_state_before_it(script):
         if next(updates) == in_first_batch + 2:
             signal.raise_signal(signal.SIGINT)
 
+    torch.optim.Adam([torch.zeros(1)])  # torch adds the hooks to a class's `step` only once it has an instance
     with register_optimizer_step_pre_hook(interrupt), pytest.raises(SystemExit, match="130"):
         script.train(args)
     saved = checkpoint("run")

@@ -85,7 +85,10 @@ def has_flag(script, name):
 
 
 def settings_for(script, env_id):
-    return {name: value for name, value in TINY.items() if has_flag(script, name)} | dict(env_id=f"toy_envs:{env_id}")
+    settings = {name: value for name, value in TINY.items() if has_flag(script, name)}
+    if not getattr(script.Args, "memory_size", 0):
+        settings.pop("sequence_length", None)
+    return settings | dict(env_id=f"toy_envs:{env_id}")
 
 
 @functools.cache
