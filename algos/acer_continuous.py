@@ -95,13 +95,13 @@ class Args:
     replay_ratio: NonNegativeInt = 8  # replayed batches for each new one
     learning_rate: NonNegative = 1e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
-    gamma: ZeroToOne = 0.99  # discount factor
-    retrace_lambda: ZeroToOne = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
+    gamma: ZeroToOne = 0.995  # discount factor
+    retrace_lambda: ZeroToOne = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     rho_clip: Positive = 5.0  # the policy gradient's importance weights are truncated at this
     trust_region: Positive = 1.0  # the most that a row's gradient may raise its KL divergence from the average policy
-    tau: ZeroToOne = 0.005  # how far the average policy moves towards the policy at each update
+    tau: ZeroToOne = 0.03  # how far the average policy moves towards the policy at each update
     action_samples: PositiveInt = 4  # actions by which the critic centres its advantages
-    action_noise: Positive = 0.3  # the policy's fixed standard deviation, with the bounds at -1 and 1
+    action_noise: Positive = 0.4  # the policy's fixed standard deviation, with the bounds at -1 and 1
     bound_coef: NonNegative = 0.01  # weight of the penalty on action means beyond the bounds
     max_grad_norm: Positive = 1.0  # longer gradients are scaled down to this
     hidden_size: PositiveInt = 64  # width of the hidden layers
