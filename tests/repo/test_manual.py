@@ -197,7 +197,7 @@ def test_a_scripts_page_states_its_defaults(script):
         default = script_defaults(script)[flag]
         if isinstance(default, bool | str):
             assert stated.strip("`") == str(default).lower(), flag
-        elif default is not None:  # the page says in words what an unset flag amounts to
+        elif default not in (None, dataclasses.MISSING):  # the page says in words what an unset flag amounts to
             assert float(stated.replace(",", "")) == default, flag
 
 
