@@ -84,9 +84,9 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: PositiveInt = 16  # environments stepped together
+    num_envs: PositiveInt = 32  # environments stepped together
     num_steps: PositiveInt = 32  # steps per environment in a batch
-    critic_steps: PositiveInt = 4  # gradient steps of the critic on each batch, for the actor's one
+    critic_steps: PositiveInt = 8  # gradient steps of the critic on each batch, for the actor's one
     learning_rate: NonNegative = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     gamma: ZeroToOne = 0.995  # discount factor

@@ -133,8 +133,9 @@ def test_each_environment_goes_to_the_first_script_that_takes_it(fork):
 
 
 def test_the_default_script_fits_the_action_space():
-    runs = plan.make_plan(candidate_commands(None, []), ["CartPole-v1", "Pendulum-v1"], range(1), Path("out"), 2, [])
-    assert [planned.command.script.name for planned in runs] == ["ppo_discrete.py", "ppo_continuous.py"]
+    env_ids = ["CartPole-v1", "Pendulum-v1", "benchmark.example_envs:CameraReach-v0"]
+    runs = plan.make_plan(candidate_commands(None, []), env_ids, range(1), Path("out"), 2, [])
+    assert [planned.command.script.stem for planned in runs] == ["ppo_discrete", "ppo_continuous", "ppo_multimodal"]
 
 
 def test_a_refusal_comes_from_the_script_that_fits():
