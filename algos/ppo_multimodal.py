@@ -14,6 +14,7 @@ Departures from the paper:
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
   - A Gaussian policy acts in [-1, 1], mapped onto the action bounds. A mean that strays outside is pulled back.
   - Its noise is made to shrink near the end.
+  - The learning rate is lowered while the policy moves too fast (see `adapt_rate`).
   - The networks have layer normalisation.
 """
 
@@ -91,8 +92,9 @@ class Args:
     update_epochs: PositiveInt = 4  # passes over each batch
     learning_rate: NonNegative = 1e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
+    desired_kl: NonNegative = 0.02  # the rate is lowered while a batch moves the policy further; 0 turns that off
     gamma: ZeroToOne = 0.99  # discount factor
-    gae_lambda: ZeroToOne = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
+    gae_lambda: ZeroToOne = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
     clip_coef: Positive = 0.2  # how far from 1 the probability ratio is rewarded for moving
     clip_vloss: bool = False  # clip the value's change likewise, in standard deviations of the returns
@@ -648,6 +650,18 @@ def update(
     }
 
 
+MIN_RATE_SCALE = 0.01
+
+
+def adapt_rate(scale: float, kl: float, desired_kl: float) -> float:
+    """The share of the learning rate for the next batch. It corrects a part of the error, since one KL is noisy.
+
+    As a policy grows sure of itself, the same step moves it much further, and the clip alone does not hold it.
+    """
+    factor = min(max((desired_kl / max(kl, 1e-12)) ** 0.25, 0.5), 2.0)
+    return min(max(factor * scale, MIN_RATE_SCALE), 1.0)
+
+
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
     # Set up
@@ -670,7 +684,8 @@ def train(args: Args) -> Path:
             while run.global_step < run.total_steps:
                 progress = run.global_step / run.total_steps
                 learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-                optimizer.param_groups[0]["lr"] = learning_rate
+                settings = optimizer.param_groups[0]  # the scale is kept here, so that it is saved
+                settings["lr"] = learning_rate * settings.setdefault("scale", 1.0)
 
                 # 1. Act
                 rollout = collector.collect(args.num_steps)
@@ -686,8 +701,11 @@ def train(args: Args) -> Path:
                         if args.target_kl is not None and losses["approx_kl"] > args.target_kl:
                             break
                     metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
+                    metrics["charts/actor_learning_rate"] = settings["lr"]
 
                     # 4. Prepare for the next batch
+                    if args.desired_kl:
+                        settings["scale"] = adapt_rate(settings["scale"], metrics["losses/approx_kl"], args.desired_kl)
                     if isinstance(agent.head, Gaussian):  # near the end, precision pays more than exploration
                         new_progress = progress + envs.steps / run.total_steps
                         agent.head.log_std.detach().sub_(args.noise_decay * (new_progress**4 - progress**4))

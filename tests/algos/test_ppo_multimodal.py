@@ -1,12 +1,14 @@
 """PPO for any spaces: which encoder an entry gets, each kind of action, the memory, and tasks that need them."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from export_envs import SPACES
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
-from helpers import load_agent, result, rows, toy_args
+from helpers import load_agent, result, rows, toy_args, unfinished
 
 from algos import ppo_multimodal as ppo
 from benchmark import example_envs
@@ -87,6 +89,19 @@ def test_the_ratio_is_one_before_each_update(task, memory_size, monkeypatch):
     memory = dict(memory_size=memory_size, sequence_length=4) if memory_size else {}
     ppo.train(make_args(*task, update_epochs=1, learning_rate=0.03, mixed_precision=False, **memory))
     assert len(ratios) >= 4 and (torch.cat(ratios) - 1).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("scale", "kl", "expected"), [(0.5, 0.02, 0.5), (0.5, 0.32, 0.25), (0.5, 9, 0.25), (0.8, 0, 1), (0.01, 9, 0.01)]
+)
+def test_the_rates_scale_follows_the_kl_within_its_limits(scale, kl, expected):
+    assert ppo.adapt_rate(scale, kl, desired_kl=0.02) == pytest.approx(expected)
+
+
+def test_a_lowered_rate_is_used_and_survives_a_resume(monkeypatch):
+    args = make_args("Target-v0", desired_kl=1e-9, anneal_lr=False, learning_rate=0.008, run_dir=Path("run"))
+    unfinished(monkeypatch, args, script=ppo)
+    assert [row["charts/actor_learning_rate"] for row in rows(ppo.train(args))] == [0.008, 0.004, 0.002, 0.001]
 
 
 def values(run, *observations):
