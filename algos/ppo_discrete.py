@@ -94,7 +94,7 @@ class Args:
     update_epochs: PositiveInt = 6  # passes over each batch
     learning_rate: NonNegative = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero, and with it the desired KL
-    desired_kl: NonNegative = 0.05  # the actor's rate adapts until a batch moves the policy this far; 0 turns that off
+    desired_kl: NonNegative = 0.0  # the actor's rate adapts until a batch moves the policy this far; 0 turns that off
     muon: bool = False  # orthogonalise the steps of the hidden layers; if false, the optimizer is plain Adam
     overlap: bool = True  # play the next batch during the update, and so with the weights from before it
     gamma: ZeroToOne = 0.995  # discount factor
