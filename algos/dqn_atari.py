@@ -1152,7 +1152,8 @@ def check_same_spaces(saved: dict[str, Any], spaces: Spaces, cause: str) -> None
 def read_spaces(args: Args) -> Spaces:
     """Look at one environment, and refuse what this script cannot train."""
     observations, actions = env_spaces(args)
-    if script_for(observations, actions) == ["ppo_discrete.py"] and isinstance(actions, gym.spaces.Discrete):
+    scripts = script_for(observations, actions)
+    if "ppo_discrete.py" in scripts and "ppo_atari.py" not in scripts and isinstance(actions, gym.spaces.Discrete):
         raise UsageError(f"this script needs one uint8 image, not observations {observations}: use dqn_discrete.py.")
     check_spaces(observations, actions, like="ppo_atari.py", needs="one uint8 image, and Discrete actions")
     shape = list(observations.shape)

@@ -75,12 +75,13 @@ def test_rounding_does_not_make_a_constant_vary(constant, size, batches):
 def test_no_value_is_clipped_before_the_first_step(script, monkeypatch):
     loss, seen = script.ppo_loss, []
 
-    def spy(agent, batch, args):
+    def spy(*inputs):
+        args = inputs[-1]
         args.clip_vloss = False
-        unclipped = loss(agent, batch, args)[1]["value_loss"].item()
+        unclipped = loss(*inputs)[1]["value_loss"].item()
         args.clip_vloss = True
-        seen.append((loss(agent, batch, args)[1]["value_loss"].item(), unclipped))
-        return loss(agent, batch, args)
+        seen.append((loss(*inputs)[1]["value_loss"].item(), unclipped))
+        return loss(*inputs)
 
     monkeypatch.setattr(script, "ppo_loss", spy)
     own = dict(norm_pixels=False) if has_flag(script, "norm_pixels") else {}

@@ -169,8 +169,8 @@ def test_a_refusal_names_only_a_script_that_takes_the_environment(script, monkey
 
 
 def test_a_board_of_planes_is_no_image():
-    assert ppo.script_for(Box(0, 1, (6, 7, 8)), Discrete(7)) == ["ppo_discrete.py"]
-    assert ppo.script_for(Box(0, 1, (64, 64, 3)), Discrete(7)) == []
+    assert ppo.script_for(Box(0, 1, (6, 7, 8)), Discrete(7)) == ["ppo_discrete.py", "ppo_multimodal.py"]
+    assert ppo.script_for(Box(0, 1, (64, 64, 3)), Discrete(7)) == ["ppo_multimodal.py"]
 
 
 @pytest.mark.parametrize(

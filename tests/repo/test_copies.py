@@ -15,7 +15,7 @@ SCRIPTS = sorted(path for path in (ROOT / "algos").glob("*.py") if path.name != 
 OWN_HELP = {
     "env_id": {"sac_her", *(path.stem for path in SCRIPTS if "atari" in path.stem)},
     "seed": {"appo_atari", "ga3c_atari"},
-    "num_envs": {"appo_atari", "ga3c_atari", "ppo_atari_multigpu"},
+    "num_envs": {"acer_continuous", "appo_atari", "ga3c_atari", "ppo_atari_multigpu"},
     "compile": {"ga3c_atari"},
     "num_threads": {"ppo_atari_multigpu"},
 }
