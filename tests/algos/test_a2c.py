@@ -97,5 +97,5 @@ def test_resumes_with_its_schedule_and_one_step_for_each_batch(monkeypatch):
 @pytest.mark.slow
 def test_defaults_learn_halfcheetah():
     """Standing still scores 0."""
-    run = a2c.train(a2c.Args(total_timesteps=250_000, cuda=False, num_threads=1, eval_episodes=0))
+    run = a2c.train(a2c.Args(total_timesteps=256_000, cuda=False, num_threads=1, eval_episodes=0))
     assert result(run)["train_return"] > 700
