@@ -130,7 +130,9 @@ def test_filler_steps_are_neither_trained_on_nor_counted():
 
 
 def test_learns_the_best_action_within_bounds_that_are_off_centre():
-    assert acer.load_policy(learn("Target-v0", tau=0.1, action_noise=0.2))(np.zeros(1)) == pytest.approx([11.5, 0], abs=0.15)
+    assert acer.load_policy(learn("Target-v0", tau=0.1, action_noise=0.2))(np.zeros(1)) == pytest.approx(
+        [11.5, 0], abs=0.15
+    )
 
 
 @pytest.mark.learning
