@@ -413,7 +413,7 @@ def test_an_edit_of_a_real_script_reaches_exactly_those_that_share_it(real):
     comment_on(source, "Run", "Spaces", "gaussian_log_prob", "train")
     run(source)
     stems = read_table(TABLE).scripts
-    gaussian = {"ppo_continuous", "avg_ppo_continuous", "a2c_continuous"}
+    gaussian = {"ppo_continuous", "avg_ppo_continuous", "a2c_continuous", "acktr_continuous", "ppo_multimodal"}
     expected = dict(Run=stems, Spaces={stem for stem in stems if "continuous" in stem}, train={source.stem})
     for name, reached in (expected | dict(gaussian_log_prob=gaussian)).items():
         assert {path.stem for path in before if f"# New {name}.\n" in path.read_text()} == reached
