@@ -279,7 +279,7 @@ def test_a_memory_of_several_tensors_becomes_one(run):
         return (sums[0] + 2 * sums[1] + now).tanh().numpy()
 
     return one_or_many(smoothed, spaces)"""
-    edit(run / "script.py", {"    return one_or_many(policy, spaces)": filtered})
+    edit(run / "script.py", {"    return one_or_many(policy, visible)": filtered})
     session = exported(run)
     assert signature(session.get_inputs())["memory"] == ("float", "batch", 3)
     assert_acts_alike(session, run, "vector")
