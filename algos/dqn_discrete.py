@@ -87,13 +87,13 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 500_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: PositiveInt = 16  # environments stepped together
+    num_envs: PositiveInt = 64  # environments stepped together
     buffer_size: PositiveInt = 200_000  # steps that the replay buffer holds
     learning_starts: NonNegativeInt = 1000  # steps of random actions before the first update
-    train_frequency: Positive = 16.0  # environment steps per update, whatever --num-envs is
-    batch_size: PositiveInt = 128  # steps sampled for one update
+    train_frequency: Positive = 64.0  # environment steps per update, whatever --num-envs is
+    batch_size: PositiveInt = 256  # steps sampled for one update
     target_network_frequency: Positive = 500.0  # environment steps between copies to the target network
-    learning_rate: NonNegative = 1e-3  # Adam's step size
+    learning_rate: NonNegative = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     gamma: ZeroToOne = 0.99  # discount factor
     n_step: PositiveInt = 5  # rewards that a target sums before it bootstraps
@@ -273,11 +273,6 @@ class Replay:
         self.first, self.count = state["first"], state["count"]
 
 
-def stack_rows(rows: list[dict[str, Any]]) -> Rows:
-    """From a dict for each row to an array for each column."""
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
-
-
 FAN_OUT = 32  # children of a node in the sum tree. With two, the tree is deep, and each level is a turn of a loop.
 
 
@@ -348,14 +343,6 @@ class Transitions(NamedTuple):
     weights: Tensor  # importance-sampling weights in the loss
 
 
-class PendingStep(NamedTuple):
-    """A step that waits for the later rewards of its n-step return."""
-
-    obs: np.ndarray  # as the replay buffer stores it
-    action: int
-    reward: float
-
-
 PRIORITY_BYTES = 3 * 8  # a float64 in the sum tree, and in two snapshots for the checkpoint
 
 
@@ -374,20 +361,25 @@ class StepReplay:
         require_room(args, args.buffer_size * (row_bytes(step_columns) + PRIORITY_BYTES))
         self.steps = Replay(args.buffer_size, step_columns)
         self.priorities = Priorities(args.buffer_size)  # by the slot in `steps`
-        self.pending = [collections.deque[PendingStep]() for _ in range(args.num_envs)]
+        self.pending: Rows = {}  # the steps that wait for the later rewards of their n-step returns
 
     def add(self, obs: np.ndarray, actions: np.ndarray, step: "Step") -> None:
         """Record a step of every environment. It can be drawn once it has `n_step` rewards, or its episode ends."""
-        rows, rewards = [], step.rewards.tolist()
-        for i in np.flatnonzero(step.real).tolist():
-            pending = self.pending[i]
-            pending.append(PendingStep(obs=obs[i], action=actions[i], reward=rewards[i]))
-            while len(pending) == self.args.n_step or (step.done[i] and pending):
-                rows.append(n_step_row(pending, step.next_obs[i], step.terminated[i], self.args.gamma))
-                pending.popleft()
-        if rows:
-            slots = self.steps.add(stack_rows(rows)) % self.steps.capacity
-            self.priorities.set(slots, self.priorities.highest)  # so that a new step is soon drawn
+        new, gamma = np.flatnonzero(step.real), self.args.gamma
+        rows = {"env": new, "obs": obs[new], "actions": actions[new], "returns": np.zeros(len(new)), "length": 0 * new}
+        if self.pending:
+            rows = {name: np.concatenate([self.pending[name], column]) for name, column in rows.items()}
+        env, real = rows["env"], step.real[rows["env"]]
+        rows["returns"] += np.where(real, gamma ** rows["length"] * step.rewards[env], 0)
+        rows["length"] += real  # the number of rewards in the return
+        ready = real & ((rows["length"] == self.args.n_step) | step.done[env])
+        self.pending = {name: column[~ready] for name, column in rows.items()}
+
+        transitions = {name: rows[name][ready] for name in ("obs", "actions", "returns")}
+        transitions["next_obs"] = step.next_obs[env[ready]]
+        transitions["discounts"] = gamma ** rows["length"][ready] * ~step.terminated[env[ready]]
+        slots = self.steps.add(transitions) % self.steps.capacity
+        self.priorities.set(slots, self.priorities.highest)  # so that a new step is soon drawn
 
     def draw(self, beta: float, device: torch.device) -> tuple[np.ndarray, Transitions] | None:
         """Slots and their transitions, drawn in proportion to their priorities. None if there is nothing to draw."""
@@ -402,17 +394,6 @@ class StepReplay:
             rows = self.steps.get(slots) | {"weights": ((priorities.min() / priorities) ** beta).astype(np.float32)}
             return slots, Transitions(**{name: torch.from_numpy(column).to(device) for name, column in rows.items()})
         return None
-
-
-def n_step_row(steps: Sequence[PendingStep], next_obs: np.ndarray, terminated: bool, gamma: float) -> dict[str, Any]:
-    """The transition from the first of these consecutive steps to `next_obs`, which the last one led to."""
-    return {
-        "obs": steps[0].obs,
-        "next_obs": next_obs,
-        "actions": steps[0].action,
-        "returns": sum(gamma**k * step.reward for k, step in enumerate(steps)),
-        "discounts": 0.0 if terminated else gamma ** len(steps),
-    }
 
 
 def value_of(actions: Tensor, q_values: Tensor) -> Tensor:
@@ -552,6 +533,9 @@ def play_step(agent: Agent, envs: "Envs", run: "Run", replay: StepReplay, epsilo
     return step
 
 
+LOG_INTERVAL = 16  # steps of each environment, at least, between rows of the log. A row costs as much as an update.
+
+
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
     # Set up
@@ -611,7 +595,8 @@ def train(args: Args) -> Path:
                         losses |= update(number, progress)
 
                 # 3. Log, and save when it is time
-                if envs.steps >= min(args.batch_size, run.total_steps - run.global_step):
+                interval = max(args.batch_size, LOG_INTERVAL * args.num_envs)
+                if envs.steps >= min(interval, run.total_steps - run.global_step):
                     metrics = reward_unit.metrics(losses) | {"charts/epsilon": epsilon}
                     run.log(envs, metrics | {"charts/learning_rate": learning_rate})
         run.finish()

@@ -76,6 +76,32 @@ def test_n_step_transitions_by_hand_in_a_ring_that_wraps(ending, cut):
     assert transitions(args, 43) == full | {(3, 5, 1.5, cut / 4), (4, 5, 1, cut / 2)}
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_n_step_transitions_by_brute_force(seed):
+    """An observation is the number of its step. Some steps are fillers, even in the middle of an episode."""
+    rng = np.random.default_rng(seed)
+    steps, envs, n_step, gamma = 40, 3, int(rng.integers(1, 6)), float(rng.choice([0, 0.5, 1]))
+    args = replay_args(dqn, "Idle-v0", n_step=n_step, gamma=gamma, num_envs=envs, buffer_size=200)
+    replay = dqn.StepReplay(args, dqn.read_spaces(args))
+    numbers = np.arange(steps * envs, dtype=np.float32).reshape(steps, envs, 1)
+    rewards, (real, ends, fails) = rng.integers(9, size=(steps, envs)), rng.random((3, steps, envs))
+    real, done, terminated = real < 0.8, ends < 0.2, (ends < 0.2) & (fails < 0.5)
+    real[-1] = done[-1] = True
+    for t in range(steps):
+        step = dqn.Step(numbers[t] + 0.5, rewards[t], terminated=terminated[t], done=done[t], real=real[t])
+        replay.add(numbers[t], np.full(envs, t), step)
+
+    expected = []
+    for t, i in zip(*real.nonzero()):
+        ahead = [u for u in range(t, steps) if real[u, i]][:n_step]
+        ahead = [u for k, u in enumerate(ahead) if not done[ahead[:k], i].any()]
+        total = sum(gamma**k * rewards[u, i] for k, u in enumerate(ahead))
+        discount = 0 if terminated[ahead[-1], i] else gamma ** len(ahead)
+        expected.append((t * envs + i, ahead[-1] * envs + i + 0.5, t, total, discount))
+    stored = replay.steps.get(np.arange(len(replay.steps))).values()
+    assert sorted(zip(*(column.flatten().tolist() for column in stored))) == expected
+
+
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_no_transition_crosses_a_reset(mode):
     args = replay_args(dqn, "IdleVector-v0", dict(mode=mode), n_step=1, gamma=0.5, num_envs=2, batch_size=100)
