@@ -89,7 +89,7 @@ class Args:
     num_envs: PositiveInt = 16  # environments stepped together
     num_steps: PositiveInt = 128  # steps per environment in a batch
     num_minibatches: PositiveInt = 8  # gradient steps per epoch
-    update_epochs: PositiveInt = 4  # passes over each batch
+    update_epochs: PositiveInt = 3  # passes over each batch
     learning_rate: NonNegative = 1e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     desired_kl: NonNegative = 0.02  # the rate is lowered while a batch moves the policy further; 0 turns that off
@@ -251,7 +251,7 @@ def mlp(inputs: int, width: int, outputs: int, gain: float) -> nn.Sequential:
 
 MAX_OBS = 10  # standardised observations are clipped at this many standard deviations
 PIXEL_HORIZON = 100_000  # steps over which the statistics of uint8 pixels forget
-MAX_BOARD_SIDE = 19  # a larger grid is halved by strided convolutions
+MAX_BOARD_SIDE = 19  # a larger grid is shrunk by strided convolutions
 BOUND_MARGIN = 0.1  # how far beyond a bound an action mean may lie without a penalty
 MASKED_LOGIT = -1e30  # with minus infinity, the entropy would be 0 x infinity
 
@@ -270,6 +270,14 @@ class VectorEncoder(nn.Module):
         return self.obs_norm(x).clamp(-MAX_OBS, MAX_OBS)
 
 
+def choose_convolutions(side: int) -> list[tuple[int, int, int]]:
+    """The channels, kernel size and stride of each layer, for a grid whose shorter side is this long."""
+    if side <= MAX_BOARD_SIDE:  # on a board every cell counts, so the grid keeps its size
+        return [(32, 3, 1), (32, 3, 1)]
+    halvings = max(1, math.ceil(math.log2(side / 24)))  # with the first stride, these leave at most 8 cells a side
+    return [(16, 6, 3)] + halvings * [(32, 3, 2)]
+
+
 class GridEncoder(nn.Module):
     """Convolutions from images or boards, [..., height, width, channels], to features, [..., size].
 
@@ -282,20 +290,16 @@ class GridEncoder(nn.Module):
         height, width, channels = entry.shape
         self.obs_norm = PixelNormaliser(entry.shape, PIXEL_HORIZON) if self.has_pixels else Normaliser(channels)
         layers: list[nn.Module] = []
-        while min(height, width) > MAX_BOARD_SIDE:
-            out_channels = 32 if layers else 16
-            layers += [nn.Conv2d(channels, out_channels, kernel_size=4, stride=2), nn.ReLU(inplace=True)]
-            height, width, channels = height // 2 - 1, width // 2 - 1, out_channels
-        if layers:
-            layers += [nn.Conv2d(channels, 32, kernel_size=3), nn.ReLU(inplace=True)]
-            height, width = height - 2, width - 2
-        else:  # on a board every cell counts, so the grid keeps its size
-            layers += [nn.Conv2d(channels, 32, kernel_size=3, padding=1), nn.ReLU(inplace=True)]
-            layers += [nn.Conv2d(32, 32, kernel_size=3, padding=1), nn.ReLU(inplace=True)]
-        for convolution in layers[::2]:
-            nn.init.orthogonal_(convolution.get_parameter("weight"), gain=math.sqrt(2))
+        for out_channels, kernel, stride in choose_convolutions(min(height, width)):
+            # Without enough padding a stride skips the last rows and columns, where a dashboard may be.
+            pad = [1 if stride == 1 else math.ceil((kernel - side) % stride / 2) for side in (height, width)]
+            convolution = nn.Conv2d(channels, out_channels, kernel, stride, padding=(pad[0], pad[1]))
+            nn.init.orthogonal_(convolution.weight, gain=math.sqrt(2))
             nn.init.zeros_(convolution.get_parameter("bias"))
-        summary = nn.Flatten(), linear(32 * height * width, size), nn.LayerNorm(size), nn.ReLU()
+            layers += [convolution, nn.ReLU(inplace=True)]
+            height, width = ((side + 2 * extra - kernel) // stride + 1 for side, extra in zip((height, width), pad))
+            channels = out_channels
+        summary = nn.Flatten(), linear(channels * height * width, size), nn.LayerNorm(size), nn.ReLU()
         self.layers = nn.Sequential(*layers, *summary)
 
     def update(self, rows: Tensor) -> None:
@@ -597,7 +601,7 @@ class Collector:
         )
 
 
-MIN_ADVANTAGE_STD = 0.05  # in standard deviations of the returns; see `estimate`
+MIN_ADVANTAGE_STD = 0.3  # in standard deviations of the returns; see `estimate`
 
 
 @torch.no_grad()
@@ -611,7 +615,7 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> tuple[list[Tensor], 
     returns, real = advantages + values, rollout.real
     agent.value_norm.update(returns[real])
     if args.norm_adv:
-        # Once a task is solved its advantages are all noise, which must not be blown up to full size.
+        # When a task is solved, or all agents are stuck, advantages are noise that must not be blown up to full size.
         std = advantages[real].std(correction=0).clamp(min=MIN_ADVANTAGE_STD * agent.value_norm.std)
         advantages = (advantages - advantages[real].mean()) / std
 

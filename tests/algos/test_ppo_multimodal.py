@@ -56,6 +56,15 @@ def test_the_start_up_lines_name_the_encoders_and_images_stay_uint8(monkeypatch,
     assert [x.dtype == torch.uint8 for x in stored[0]] == [False, True, False, False, False]
 
 
+@pytest.mark.parametrize("shape", [(3, 4), (19, 19), (20, 21), (22, 47), (48, 48), (50, 64), (84, 84), (97, 130)])
+def test_every_pixel_reaches_the_features(shape):
+    torch.manual_seed(0)
+    encoder = ppo.GridEncoder(ppo.describe_entry(Box(0, 1, (*shape, 1)), (), frame_size=200), 16, torch.float32)
+    grids = torch.randn(8, *shape, 1, requires_grad=True)
+    encoder(grids).square().sum().backward()
+    assert (grids.grad.abs().sum(0) > 0).all()
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_channels_first_and_last_give_the_same_input(dtype, monkeypatch):
     images = np.zeros((1, 96, 64, 3), dtype)
