@@ -896,6 +896,16 @@ def is_one_obs(obs: Any, spaces: Spaces) -> bool:
     return leading_axes(obs, spaces.obs_shape) == ()
 
 
+def find_mask(observations: gym.Space[Any], size: int) -> int | None:
+    """Where a Dict's "action_mask" begins once it is flattened."""
+    if not isinstance(observations, gym.spaces.Dict) or "action_mask" not in observations.keys():  # noqa: SIM118
+        return None
+    mask, keys = observations["action_mask"], list(observations)
+    if not isinstance(mask, gym.spaces.Box | gym.spaces.MultiBinary) or math.prod(mask.shape) != size:
+        raise UsageError(f"action_mask must have an entry per choice, as MultiBinary({size}) has, not be {mask}.")
+    return sum(gym.spaces.flatdim(observations[key]) for key in keys[: keys.index("action_mask")])
+
+
 def env_spaces(args: Args) -> tuple[Any, Any]:
     """Open one environment, and return its observation space and its action space."""
     run_dir, folder = (args.run_dir or new_run_dir(args)), Path.cwd()
@@ -1002,16 +1012,6 @@ def check_same_spaces(saved: dict[str, Any], spaces: Spaces, cause: str) -> None
             f"{cause} changes the spaces that the policy was trained on: {'; '.join(changes)}. "
             "Use an environment with the same spaces, or train from scratch."
         )
-
-
-def find_mask(observations: gym.Space[Any], size: int) -> int | None:
-    """Where a Dict's "action_mask" begins once it is flattened."""
-    if not isinstance(observations, gym.spaces.Dict) or "action_mask" not in observations.keys():  # noqa: SIM118
-        return None
-    mask, keys = observations["action_mask"], list(observations)
-    if not isinstance(mask, gym.spaces.Box | gym.spaces.MultiBinary) or math.prod(mask.shape) != size:
-        raise UsageError(f"action_mask must have an entry per choice, as MultiBinary({size}) has, not be {mask}.")
-    return sum(gym.spaces.flatdim(observations[key]) for key in keys[: keys.index("action_mask")])
 
 
 def read_spaces(args: Args) -> Spaces:

@@ -1070,6 +1070,41 @@ def is_one_obs(obs: Any, spaces: Spaces) -> bool:
     return leading_axes(obs, spaces.visible_shape) == ()
 
 
+def find_height_axis(shape: Sequence[int]) -> int:
+    if len(shape) == 2:  # [height, width]
+        return 0
+    if len(shape) == 4:  # [stack, height, width, colour]
+        return 1
+    first, middle, last = shape  # two equal neighbours are the sides, or else the channels are the shorter end
+    channels_first = first != middle and (middle == last or first < last)
+    return 1 if channels_first else 0
+
+
+def describe_entry(space: Any, path: tuple[Any, ...], frame_size: int) -> Entry:
+    """A grid of numbers is an image if it is large, and a board if it has planes or whole numbers."""
+    shape = space.shape
+    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) and len(shape) >= 2 and path != ("action_mask",):
+        axis = find_height_axis(shape) if len(shape) <= 4 else len(shape) - 3
+        height, width = shape[axis : axis + 2]
+        channels, shortest = math.prod(shape) // (height * width), min(height, width)
+        if shortest > MAX_BOARD_SIDE:
+            shrink = min(math.ceil(max(height, width) / frame_size), shortest)
+            dtype = "uint8" if space.dtype == np.uint8 else "float32"
+            return Entry(path, "image", (height // shrink, width // shrink, channels), dtype, None, axis, shrink)
+        if shortest >= 3 and (len(shape) > 2 or space.dtype.kind != "f"):
+            return Entry(path, "board", (height, width, channels), "float32", height_axis=axis)
+    return Entry(path, "vector", (int(gym.spaces.flatdim(space)),), "float32", layout=obs_layout(space))
+
+
+def action_range(actions: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(actions, gym.spaces.Box):
+        return actions.low, actions.high
+    if isinstance(actions, gym.spaces.MultiBinary):
+        return np.zeros(actions.shape, int), np.ones(actions.shape, int)
+    counts = actions.n if isinstance(actions, gym.spaces.Discrete) else actions.nvec
+    return np.array(actions.start), np.array(actions.start + counts - 1)
+
+
 def env_spaces(args: Args) -> tuple[Any, Any]:
     """Open one environment, and return its observation space and its action space."""
     run_dir, folder = (args.run_dir or new_run_dir(args)), Path.cwd()
@@ -1226,41 +1261,6 @@ def check_rollout_size(size: int, limit_gib: int) -> None:
             f"a rollout would take {size / 2**30:,.1f} GiB, and the limit is {limit_gib} GiB. "
             "Lower --num-envs or --num-steps."
         )
-
-
-def find_height_axis(shape: Sequence[int]) -> int:
-    if len(shape) == 2:  # [height, width]
-        return 0
-    if len(shape) == 4:  # [stack, height, width, colour]
-        return 1
-    first, middle, last = shape  # two equal neighbours are the sides, or else the channels are the shorter end
-    channels_first = first != middle and (middle == last or first < last)
-    return 1 if channels_first else 0
-
-
-def describe_entry(space: Any, path: tuple[Any, ...], frame_size: int) -> Entry:
-    """A grid of numbers is an image if it is large, and a board if it has planes or whole numbers."""
-    shape = space.shape
-    if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) and len(shape) >= 2 and path != ("action_mask",):
-        axis = find_height_axis(shape) if len(shape) <= 4 else len(shape) - 3
-        height, width = shape[axis : axis + 2]
-        channels, shortest = math.prod(shape) // (height * width), min(height, width)
-        if shortest > MAX_BOARD_SIDE:
-            shrink = min(math.ceil(max(height, width) / frame_size), shortest)
-            dtype = "uint8" if space.dtype == np.uint8 else "float32"
-            return Entry(path, "image", (height // shrink, width // shrink, channels), dtype, None, axis, shrink)
-        if shortest >= 3 and (len(shape) > 2 or space.dtype.kind != "f"):
-            return Entry(path, "board", (height, width, channels), "float32", height_axis=axis)
-    return Entry(path, "vector", (int(gym.spaces.flatdim(space)),), "float32", layout=obs_layout(space))
-
-
-def action_range(actions: Any) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(actions, gym.spaces.Box):
-        return actions.low, actions.high
-    if isinstance(actions, gym.spaces.MultiBinary):
-        return np.zeros(actions.shape, int), np.ones(actions.shape, int)
-    counts = actions.n if isinstance(actions, gym.spaces.Discrete) else actions.nvec
-    return np.array(actions.start), np.array(actions.start + counts - 1)
 
 
 def read_spaces(args: Args) -> Spaces:
