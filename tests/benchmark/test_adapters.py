@@ -77,8 +77,8 @@ def test_a_seed_fixes_a_real_task_and_its_copies_differ():
 @pytest.mark.learning
 @pytest.mark.long
 def test_ppo_learns_simple_spread():
-    """Random play scores about -26."""
-    settings = dict(num_envs=30, eval_episodes=30, total_timesteps=300_000, cuda=False, num_threads=1)
+    """The manual's command. Random play scores about -27."""
+    settings = dict(num_envs=30, eval_episodes=30, total_timesteps=300_000, desired_kl=0.05, cuda=False, num_threads=1)
     assert result(ppo_discrete.train(ppo_discrete.Args(PETTINGZOO, SPREAD, **settings)))["train_return"] > -22
 
 
