@@ -30,7 +30,7 @@ STYLE: Any = {
 GRID_POINTS = 4 * BINS
 MAX_COLUMNS = 4
 MAX_PANELS_AT_FULL_DPI = 16
-TITLE_CHARACTERS = 34  # per line
+TITLE_CHARACTERS = 30  # per line
 # In inches.
 PANEL_WIDTH, PANEL_HEIGHT, MIN_WIDTH = 2.9, 2.4, 4.5
 LEGEND_TITLE_HEIGHT, LEGEND_ROW_HEIGHT = 0.4, 0.2
@@ -69,6 +69,12 @@ def describe_method(seed_counts: set[int], binned: bool) -> str:
     return f"Mean ± standard deviation over {seeds} {'seed' if most == 1 else 'seeds'}, {points}"
 
 
+def wrap_title(task: str) -> str:
+    """A long id breaks after its module's name, and otherwise where the line is full."""
+    lines = task.replace(":", ":\n", 1).split("\n") if len(task) > TITLE_CHARACTERS else [task]
+    return "\n".join(textwrap.fill(line, TITLE_CHARACTERS) for line in lines)
+
+
 def draw(scores: Scores, metric: str, against_time: bool) -> Figure:
     tasks = list(dict.fromkeys(task for task, _ in scores))
     labels = sorted({label for _, label in scores})
@@ -100,7 +106,7 @@ def draw(scores: Scores, metric: str, against_time: bool) -> Figure:
 
     # The axes and the legend.
     for index, (task, panel) in enumerate(panels.items()):
-        panel.set_title(textwrap.fill(plain_text(task), TITLE_CHARACTERS))
+        panel.set_title(wrap_title(plain_text(task)))
         panel.set_xlabel(f"training time ({unit})" if against_time else "steps")
         panel.set_xlim(left=0)
         panel.xaxis.set_major_locator(MaxNLocator(nbins=5, steps=[1, 2, 2.5, 5, 10]))

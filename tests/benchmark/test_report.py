@@ -226,3 +226,15 @@ def test_the_legend_shows_names_as_they_are():
         write_run(f"runs/{name}", exp_name=name)
     [legend] = plots.draw(collect()[0], RETURN, against_time=False).legends
     assert [text.get_text() for text in legend.get_texts()] == ["__base__", "a&amp;b"]
+
+
+@pytest.mark.parametrize(
+    ("task", "title"),
+    [
+        ("reach:Reach-v0", "reach:Reach-v0"),
+        ("benchmark.example_envs:PendulumNoVelocity-v0", "benchmark.example_envs:\nPendulumNoVelocity-v0"),
+        (40 * "x", 30 * "x" + "\n" + 10 * "x"),
+    ],
+)
+def test_a_long_title_breaks_after_its_module(task, title):
+    assert plots.wrap_title(task) == title
