@@ -93,7 +93,7 @@ class Args:
     learning_rate: NonNegative = 1e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     desired_kl: NonNegative = 0.02  # the rate is lowered while a batch moves the policy further; 0 turns that off
-    gamma: ZeroToOne = 0.99  # discount factor
+    gamma: ZeroToOne = 0.996  # discount factor
     gae_lambda: ZeroToOne = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
     clip_coef: Positive = 0.2  # how far from 1 the probability ratio is rewarded for moving
