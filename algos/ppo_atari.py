@@ -12,6 +12,7 @@ Departures from the paper:
   - Each pixel is standardised by its recent mean and standard deviation (see `PixelNormaliser`).
   - Value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
+  - The encoder's weights take SOAP's steps in place of Adam's (see `EncoderOptimizer`).
   - The last hidden layer has layer normalisation, and the defaults take larger steps with a lower lambda.
 """
 
@@ -107,9 +108,10 @@ class Args:
     num_envs: PositiveInt = 16  # environments stepped together
     num_steps: PositiveInt = 128  # steps per environment in a batch
     num_minibatches: PositiveInt = 8  # gradient steps per epoch
-    update_epochs: PositiveInt = 3  # passes over each batch
-    learning_rate: NonNegative | None = None  # Adam's step size; if unset, the preset's
+    update_epochs: PositiveInt = 2  # passes over each batch
+    learning_rate: NonNegative | None = None  # the step size; if unset, the preset's
     anneal_lr: bool = True  # decay the learning rate linearly to zero
+    soap: bool = True  # train the encoder's weights with SOAP; if false, the optimizer is plain Adam
     gamma: ZeroToOne = 0.99  # discount factor
     gae_lambda: ZeroToOne = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
@@ -440,6 +442,69 @@ class FlatAdam(torch.optim.Adam):
         raise RuntimeError("loss.backward() does not reach this optimizer. Call optimizer.minimise(loss) instead.")
 
 
+def rotate(matrix: Tensor, bases: dict[int, Tensor]) -> Tensor:
+    """The matrix in other coordinates. For each axis that changes, the columns of `bases[axis]` are the new ones."""
+    for axis, basis in bases.items():
+        matrix = basis.T @ matrix if axis == 0 else matrix @ basis
+    return matrix
+
+
+class EncoderOptimizer(FlatAdam):
+    """Takes Adam's step, and replaces it for the encoder's weights with SOAP's (Vyas et al. 2024, arXiv:2409.11321).
+
+    Neighbouring pixels and features move together, so a layer's gradient G is dominated by a few directions, which
+    Adam's scaling of single weights cannot see. SOAP is Adam in the eigenvectors of G G^T and G^T G, where it can.
+    """
+
+    SCALE = 4.0  # of SOAP's steps, over the learning rate
+    REFRESH_EVERY = 16  # steps for which the eigenvectors are kept
+    MAX_SIDE = 1024  # a longer side of a matrix would cost too much to rotate
+    MAX_STEP = 2.0  # in any one direction, since the squares lag behind new eigenvectors
+
+    def __init__(self, agent: Agent, args: Args) -> None:
+        assert args.learning_rate is not None  # `Args` has filled it in from the preset
+        super().__init__(agent, args.learning_rate, args.max_grad_norm)
+        self.dtype = agent.dtype
+        self.param_groups[0]["soap_steps"] = 0  # kept here, so that it is saved
+        self.weights = [p for p in agent.encoder.parameters() if args.soap and p.requires_grad and p.ndim > 1]
+
+    def matrices(self, vector: Tensor) -> list[Tensor]:
+        """Each of the encoder's weights' part of a flat vector, as a view of shape [outputs, inputs]."""
+        part_of = dict(zip(self.parameters, vector.split([p.numel() for p in self.parameters])))
+        return [part_of[p].view(len(p), -1) for p in self.weights]
+
+    def minimise(self, loss: Tensor) -> Tensor:
+        before = [weight.clone() for weight in self.matrices(self.flat)]
+        norm = super().minimise(loss)
+        settings, state = self.param_groups[0], self.state[self.flat]
+        assert self.flat.grad is not None
+        grads, momenta = self.matrices(self.flat.grad), self.matrices(state["exp_avg"])
+        for i, weight in enumerate(self.matrices(self.flat)):
+            step = self.soap_step(grads[i], momenta[i], state.setdefault(f"soap_{i}", {}), settings["soap_steps"])
+            torch.sub(before[i], step, alpha=self.SCALE * settings["lr"], out=weight)
+        settings["soap_steps"] += 1
+        return norm
+
+    def soap_step(self, grad: Tensor, momentum: Tensor, kept: dict[str, Tensor], count: int) -> Tensor:
+        """One matrix's step. `kept` holds what it remembers of the `count` steps before."""
+        grad, bases = grad.to(self.dtype), {}
+        for axis, rows in enumerate([grad, grad.T]):
+            if len(rows) > self.MAX_SIDE:
+                continue
+            gram, basis = f"gram_{axis}", f"basis_{axis}"
+            if count % 2 == 0:  # every other gradient is enough
+                kept[gram] = 0.95 * kept.get(gram, 0) + (rows @ rows.T).float()
+            if count % self.REFRESH_EVERY == 0:  # eigh would fail on a NaN, which `Run` reports better
+                kept[basis] = torch.linalg.eigh(kept[gram].nan_to_num().double()).eigenvectors.float()
+            bases[axis] = kept[basis].to(self.dtype)
+
+        squares = kept.setdefault("squares", torch.zeros_like(momentum))  # a running mean, as in Adam
+        squares.lerp_(rotate(grad, bases).float().square_(), 0.01)
+        spread = (squares / (1 - 0.99 ** (count + 1))).sqrt_().add_(1e-8)
+        step = (rotate(momentum.to(self.dtype), bases) / spread).clamp_(-self.MAX_STEP, self.MAX_STEP)
+        return rotate(step.to(self.dtype), {axis: basis.T for axis, basis in bases.items()})  # and back
+
+
 @torch.no_grad()
 def collect(act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rollout) -> None:
     """Step the environments, and overwrite the rollout."""
@@ -531,8 +596,7 @@ def train(args: Args) -> Path:
     device = set_up_torch(args)
     agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
     assert args.learning_rate is not None  # `Args` has filled it in from the preset
-    optimizer = FlatAdam(agent, args.learning_rate, args.max_grad_norm)
-    use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
+    optimizer = EncoderOptimizer(agent, args)
     rollout = allocate(args, spaces, device)
     act = maybe_compile(agent.act, args)
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
@@ -552,9 +616,11 @@ def train(args: Args) -> Path:
                 learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
                 optimizer.param_groups[0]["lr"] = learning_rate
 
-                # 1. Act
+                # 1. Act. Threads that torch cannot use would spin, and take cores from the simulator.
+                use_threads(args, work=len(optimizer.flat) * args.num_envs)
                 collect(act, envs, run, rollout)
 
+                use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
                 with run.timer("update"):
                     # 2. Estimate returns and advantages
                     batch = estimate(agent, rollout, args)

@@ -102,9 +102,19 @@ def test_the_step_is_along_the_mean_gradient(monkeypatch):
     monkeypatch.setattr(ppo.dist, "all_reduce", lambda x: x.add_(torch.tensor([3.0, 8.0])))
     monkeypatch.setattr(ppo.dist, "get_world_size", lambda: 2)
     layer = torch.nn.Linear(2, 1, bias=False)
-    optimizer = ppo.SharedAdam(layer, lr=0.1, max_grad_norm=1)
+    layer.encoder, layer.dtype = torch.nn.Identity(), torch.float32
+    optimizer = ppo.SharedAdam(layer, ppo.Args(max_grad_norm=1))
     assert optimizer.minimise(layer(torch.tensor([3.0, 0.0])).sum()) == 5
     np.testing.assert_allclose(optimizer.flat.grad, [0.6, 0.8], rtol=1e-6)
+
+
+def test_a_rank_takes_the_first_ranks_soap_step(monkeypatch):
+    monkeypatch.setattr(ppo, "average", lambda x: x)
+    monkeypatch.setattr(ppo.dist, "broadcast", lambda x, src: x.fill_(7 + src))
+    agent = torch.nn.ModuleDict({"encoder": torch.nn.Linear(2, 1)})
+    agent.dtype = torch.float32
+    ppo.SharedAdam(agent, ppo.Args()).minimise(agent.encoder(torch.ones(2)).sum())
+    assert agent.encoder.weight.tolist() == [[7, 7]]
 
 
 def test_environments_must_divide_among_the_ranks(monkeypatch):

@@ -92,7 +92,7 @@ def test_no_value_is_clipped_before_the_first_step(script, monkeypatch):
 @each("FlatAdam")
 def test_the_usual_backward_and_step_raises(script):
     layer = torch.nn.Linear(1, 1)
-    optimizer = getattr(script, "SharedAdam", script.FlatAdam)(layer, 0.1, 1.0)
+    optimizer = script.FlatAdam(layer, 0.1, 1.0)
     layer(torch.ones(1)).backward()
     with pytest.raises(RuntimeError, match=r"Call optimizer.minimise\(loss\)"):
         optimizer.step()
