@@ -13,6 +13,7 @@ Departures from the paper:
   - Value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
   - The encoder's weights take SOAP's steps in place of Adam's (see `EncoderOptimizer`).
+  - With --overlap, the next batch is played during the update, by weights that are one update old (see `Player`).
   - The last hidden layer has layer normalisation, and the defaults take larger steps with a lower lambda.
 """
 
@@ -33,6 +34,7 @@ import errno
 import functools
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import math
 import multiprocessing.connection
@@ -48,6 +50,7 @@ import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal, NamedTuple, Self, get_args, get_type_hints
@@ -112,6 +115,7 @@ class Args:
     learning_rate: NonNegative | None = None  # the step size; if unset, the preset's
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     soap: bool = True  # train the encoder's weights with SOAP; if false, the optimizer is plain Adam
+    overlap: bool = False  # play the next batch during the update, and so with the weights from before it
     gamma: ZeroToOne = 0.99  # discount factor
     gae_lambda: ZeroToOne = 0.9  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
@@ -506,12 +510,15 @@ class EncoderOptimizer(FlatAdam):
 
 
 @torch.no_grad()
-def collect(act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rollout) -> None:
+def collect(
+    act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rollout, generator: torch.Generator | None = None
+) -> None:
     """Step the environments, and overwrite the rollout."""
     spaces, device = envs.spaces, run.device
     rewards, terminated, done, real = [], [], [], []
     final_values = {}  # for each step at which an episode was truncated, the values of the frames that it led to
-    for t, noise in enumerate(torch.randn(*rollout.actions.shape, spaces.action_size, device=device)):
+    noises = torch.randn(*rollout.actions.shape, spaces.action_size, generator=generator, device=device)
+    for t, noise in enumerate(noises):
         with run.timer("inference"):
             frames = spaces.to_frames(envs.obs, device)
             decision = act(frames, noise)
@@ -540,6 +547,68 @@ def collect(act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rol
     rollout.next_values[-1] = act(spaces.to_frames(envs.obs, device), noise).values
     for t, values in final_values.items():
         rollout.next_values[t] = torch.where(rollout.done[t], values, rollout.next_values[t])
+
+
+class Player:
+    """Plays batches. With --overlap, a copy of the agent plays the next during the update on this one.
+
+    That may happen in a second thread, which shares nothing with `train`: a batch's weights are fixed when it is
+    ordered, and the noise has its own generator. So the thread's timing cannot change the run.
+    """
+
+    def __init__(self, agent: Agent, envs: "Envs", run: "Run", args: Args) -> None:
+        self.agent, self.envs, self.run, self.args = agent, envs, run, args
+        self.copy, self.generator = agent, None
+        if args.overlap:
+            seed = derive_seeds(args.seed, "noise", run.global_step)[0]
+            self.copy, self.generator = copy.deepcopy(agent), torch.Generator(run.device).manual_seed(seed)
+        # Only envpool lets go of Python's lock while it simulates, and is known to be safe in another thread.
+        suits_thread = args.overlap and envs.is_pool and run.device.type == "cpu"
+        self.threaded = suits_thread and count_threads(args) > 1
+        self.thread = ThreadPoolExecutor(max_workers=1, initializer=torch.set_num_threads, initargs=(1,))
+        self.act = self.copy.act if suits_thread else maybe_compile(self.copy.act, args)
+        self.rollouts = itertools.cycle([allocate(args, envs.spaces, run.device) for _ in range(1 + args.overlap)])
+        self.ordered: collections.deque[Callable[[], tuple[Rollout, Tally]]] = collections.deque()
+
+    def next_batch(self) -> tuple[Rollout, "Tally"]:
+        """A rollout, which the next call overwrites, and its steps and episodes for the log."""
+        is_last = self.run.global_step + self.args.batch_size >= self.run.total_steps
+        while len(self.ordered) < (2 if self.args.overlap and not is_last else 1):
+            weights = {name: tensor.clone() for name, tensor in self.agent.state_dict().items()}
+            job = functools.partial(self.play, weights, next(self.rollouts))
+            self.ordered.append(self.thread.submit(job).result if self.threaded else job)
+        return self.ordered.popleft()()
+
+    def play(self, weights: dict[str, Tensor], rollout: Rollout) -> tuple[Rollout, "Tally"]:
+        self.copy.load_state_dict(weights)
+        collect(self.act, self.envs, self.run, rollout, self.generator)
+        return rollout, self.envs.take()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.thread.shutdown(cancel_futures=True)
+
+
+MAX_WEIGHT = 2.0  # of an advantage, in `correct_for_lag`
+
+
+@torch.no_grad()
+def correct_for_lag(agent: Agent, played: Rollout, args: Args) -> Batch:
+    """`estimate`, for a rollout that older weights played (Hilton et al. 2021, arXiv:2110.00641).
+
+    The values and the centre of the clip become those of the current weights. Each advantage is weighted by how much
+    likelier its action is now than when it was played, up to a limit.
+    """
+    outputs = [agent(frames) for frames in played.obs.flatten(0, 1).tensor_split(args.num_minibatches)]
+    log_policy, values = (torch.cat(parts).unflatten(0, played.actions.shape) for parts in zip(*outputs))
+    next_values = played.next_values.clone()  # the old value stays where the next frame was not stored
+    next_values[:-1] = torch.where(played.done[:-1], next_values[:-1], values[1:])
+    log_probs = pick(log_policy, played.actions)
+    batch = estimate(agent, played._replace(log_probs=log_probs, values=values, next_values=next_values), args)
+    weights = (log_probs - played.log_probs).exp().clamp(max=MAX_WEIGHT)
+    return batch._replace(advantages=weights[played.real] * batch.advantages)
 
 
 @torch.no_grad()
@@ -597,8 +666,6 @@ def train(args: Args) -> Path:
     agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
     assert args.learning_rate is not None  # `Args` has filled it in from the preset
     optimizer = EncoderOptimizer(agent, args)
-    rollout = allocate(args, spaces, device)
-    act = maybe_compile(agent.act, args)
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
     state = {"agent": agent, "optimizer": optimizer}
@@ -610,20 +677,24 @@ def train(args: Args) -> Path:
         if device.type == "cpu" and args.preset != "cpu":
             print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
         seeds = derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)
-        with Envs(args, spaces, seeds) as envs:
+        with Envs(args, spaces, seeds) as envs, Player(agent, envs, run, args) as player:
+            if player.threaded:  # the update gets half of the cores, and the simulator the rest
+                torch.set_num_threads(count_threads(args) // 2)
             while run.global_step < run.total_steps:
                 progress = run.global_step / run.total_steps
                 learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
                 optimizer.param_groups[0]["lr"] = learning_rate
 
                 # 1. Act. Threads that torch cannot use would spin, and take cores from the simulator.
-                use_threads(args, work=len(optimizer.flat) * args.num_envs)
-                collect(act, envs, run, rollout)
+                if not player.threaded:
+                    use_threads(args, work=len(optimizer.flat) * args.num_envs)
+                rollout, tally = player.next_batch()
 
-                use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
+                if not player.threaded:
+                    use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
                 with run.timer("update"):
                     # 2. Estimate returns and advantages
-                    batch = estimate(agent, rollout, args)
+                    batch = (correct_for_lag if args.overlap else estimate)(agent, rollout, args)
 
                     # 3. Learn
                     for _ in range(args.update_epochs):
@@ -635,7 +706,7 @@ def train(args: Args) -> Path:
                     metrics = {f"losses/{name}": value.item() for name, value in losses.items()}
 
                 # 4. Log, and save when it is time
-                run.log(envs, metrics | {"charts/learning_rate": learning_rate})
+                run.log(tally, metrics | {"charts/learning_rate": learning_rate})
         run.finish()
     return run.dir
 

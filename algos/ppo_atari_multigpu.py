@@ -552,12 +552,15 @@ class SharedAdam(EncoderOptimizer):
 
 
 @torch.no_grad()
-def collect(act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rollout) -> None:
+def collect(
+    act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rollout, generator: torch.Generator | None = None
+) -> None:
     """Step the environments, and overwrite the rollout."""
     spaces, device = envs.spaces, run.device
     rewards, terminated, done, real = [], [], [], []
     final_values = {}  # for each step at which an episode was truncated, the values of the frames that it led to
-    for t, noise in enumerate(torch.randn(*rollout.actions.shape, spaces.action_size, device=device)):
+    noises = torch.randn(*rollout.actions.shape, spaces.action_size, generator=generator, device=device)
+    for t, noise in enumerate(noises):
         with run.timer("inference"):
             frames = spaces.to_frames(envs.obs, device)
             decision = act(frames, noise)
