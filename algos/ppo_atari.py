@@ -558,14 +558,17 @@ class Player:
 
     def __init__(self, agent: Agent, envs: "Envs", run: "Run", args: Args) -> None:
         self.agent, self.envs, self.run, self.args = agent, envs, run, args
-        self.copy, self.generator = agent, None
-        if args.overlap:
-            seed = derive_seeds(args.seed, "noise", run.global_step)[0]
-            self.copy, self.generator = copy.deepcopy(agent), torch.Generator(run.device).manual_seed(seed)
         # Only envpool lets go of Python's lock while it simulates, and is known to be safe in another thread.
         suits_thread = args.overlap and envs.is_pool and run.device.type == "cpu"
         self.threaded = suits_thread and count_threads(args) > 1
         self.thread = ThreadPoolExecutor(max_workers=1, initializer=torch.set_num_threads, initargs=(1,))
+        if self.threaded:  # the update gets half of the cores, and the simulator the rest
+            torch.set_num_threads(count_threads(args) // 2)
+
+        self.copy, self.generator = agent, None
+        if args.overlap:
+            seed = derive_seeds(args.seed, "noise", run.global_step)[0]
+            self.copy, self.generator = copy.deepcopy(agent), torch.Generator(run.device).manual_seed(seed)
         self.act = self.copy.act if suits_thread else maybe_compile(self.copy.act, args)
         self.rollouts = itertools.cycle([allocate(args, envs.spaces, run.device) for _ in range(1 + args.overlap)])
         self.ordered: collections.deque[Callable[[], tuple[Rollout, Tally]]] = collections.deque()
@@ -577,7 +580,15 @@ class Player:
             weights = {name: tensor.clone() for name, tensor in self.agent.state_dict().items()}
             job = functools.partial(self.play, weights, next(self.rollouts))
             self.ordered.append(self.thread.submit(job).result if self.threaded else job)
-        return self.ordered.popleft()()
+        self.fit_threads(rows=self.args.num_envs)
+        played = self.ordered.popleft()()
+        self.fit_threads(rows=self.args.batch_size // self.args.num_minibatches)
+        return played
+
+    def fit_threads(self, rows: int) -> None:
+        """Threads that torch cannot use on so many frames would spin, and take cores from the simulator."""
+        if not self.threaded:
+            use_threads(self.args, work=rows * sum(p.numel() for p in self.agent.parameters()))
 
     def play(self, weights: dict[str, Tensor], rollout: Rollout) -> tuple[Rollout, "Tally"]:
         self.copy.load_state_dict(weights)
@@ -678,20 +689,14 @@ def train(args: Args) -> Path:
             print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
         seeds = derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)
         with Envs(args, spaces, seeds) as envs, Player(agent, envs, run, args) as player:
-            if player.threaded:  # the update gets half of the cores, and the simulator the rest
-                torch.set_num_threads(count_threads(args) // 2)
             while run.global_step < run.total_steps:
                 progress = run.global_step / run.total_steps
                 learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
                 optimizer.param_groups[0]["lr"] = learning_rate
 
-                # 1. Act. Threads that torch cannot use would spin, and take cores from the simulator.
-                if not player.threaded:
-                    use_threads(args, work=len(optimizer.flat) * args.num_envs)
+                # 1. Act
                 rollout, tally = player.next_batch()
 
-                if not player.threaded:
-                    use_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches)
                 with run.timer("update"):
                     # 2. Estimate returns and advantages
                     batch = (correct_for_lag if args.overlap else estimate)(agent, rollout, args)
