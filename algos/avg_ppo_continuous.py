@@ -16,9 +16,10 @@ Departures from the paper:
   - The actor's lambda falls as training goes on, as far as the task is noisy (see `estimate`).
   - Values have a floor (see `price_endings`).
   - Targets are estimated again between epochs (Andrychowicz et al. 2020, arXiv:2006.05990).
+  - Hidden layers take Muon's steps (see `PolicyOptimizer`). Unlike in ppo_continuous.py, --desired-kl is off.
+  - The next batch is played during the update, by weights that are one update old (see `Player`).
+  - The action noise is made to shrink near the end.
   - The critic has layer normalisation and ReLUs, and the defaults favour few, large gradient steps.
-
-It has ppo_continuous.py's --desired-kl, --muon, --overlap and --noise-decay, but here they are off by default.
 """
 
 # /// script
@@ -93,12 +94,12 @@ class Args:
     num_envs: PositiveInt = 32  # environments stepped together
     num_steps: PositiveInt = 128  # steps per environment in a batch
     num_minibatches: PositiveInt = 8  # gradient steps per epoch
-    update_epochs: PositiveInt = 6  # passes over each batch
+    update_epochs: PositiveInt = 4  # passes over each batch
     learning_rate: NonNegative = 2e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero, and with it the desired KL
     desired_kl: NonNegative = 0.0  # the actor's rate adapts until a batch moves the policy this far; 0 turns that off
-    muon: bool = False  # orthogonalise the steps of the hidden layers; if false, the optimizer is plain Adam
-    overlap: bool = False  # play the next batch during the update, and so with the weights from before it
+    muon: bool = True  # orthogonalise the steps of the hidden layers; if false, the optimizer is plain Adam
+    overlap: bool = True  # play the next batch during the update, and so with the weights from before it
     alpha: float = 0.3  # share of the way that the reward rate and value bias move towards each batch's
     nu: ZeroToOne = 0.3  # strength of the average value constraint, which holds the mean value at 0
     continuing: bool = True  # a termination leads on to the next start; if false, to a value of 0, as in the paper
@@ -107,7 +108,7 @@ class Args:
     trap_steps: NonNegative = 100.0  # how much worse than a termination a state can be valued, in the same unit
     gae_lambda: ZeroToOne = 0.985  # 0 trusts the critic, 1 trusts the observed rewards
     lambda_decay: ZeroToOne = 0.4  # largest share of lambda that the actor's advantages have lost by the end
-    estimate_every: PositiveInt = 3  # epochs after which the improved critic estimates the targets again
+    estimate_every: PositiveInt = 2  # epochs after which the improved critic estimates the targets again
     norm_adv: bool = True  # standardise the advantages of each batch
     clip_coef: Positive = 0.2  # how far from 1 the probability ratio is rewarded for moving
     clip_vloss: bool = False  # clip the value's change likewise, in standard deviations of the returns
@@ -116,10 +117,10 @@ class Args:
     bound_coef: NonNegative = 0.0  # weight of the penalty on action means beyond the bounds
     max_grad_norm: Positive = 0.5  # longer gradients are scaled down to this
     target_kl: Positive | None = None  # skip a batch's remaining epochs once the policy has moved this far
-    hidden_size: PositiveInt | None = 64  # width of the hidden layers; if unset, 64 in the actor, 128 in the critic
+    hidden_size: PositiveInt | None = None  # width of the hidden layers; if unset, 64 in the actor, 128 in the critic
     tanh_actor: bool = True  # the paper's actor, in place of one with layer normalisation and SiLUs
     init_noise: Positive = 1.2  # initial length of the action noise over all dimensions, with the bounds at -1 and 1
-    noise_decay: NonNegative = 0.0  # how much is taken off the noise's log std, nearly all of it near the end
+    noise_decay: NonNegative = 1.0  # how much is taken off the noise's log std, nearly all of it near the end
     critic_only: list[str] = field(default_factory=list)  # entries of a Dict observation that the actor must not see
 
     cuda: bool = True  # use the GPU if there is one
@@ -654,9 +655,18 @@ def shrink_noise(agent: Agent, old_progress: float, new_progress: float, args: A
     agent.log_std.sub_(args.noise_decay * (new_progress**4 - old_progress**4))
 
 
+def match_older_source(args: Args) -> Args:
+    """A run from before --tanh-actor has such an actor and one width, so a run that starts from it gets them too."""
+    with contextlib.suppress(UsageError):  # `Run` reports a source that cannot be read
+        if args.init_from and "tanh_actor" not in (flags := load_config(Path(args.init_from))["args"]):
+            return replace(args, tanh_actor=True, hidden_size=args.hidden_size or flags["hidden_size"])
+    return args
+
+
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
     # Set up
+    args = match_older_source(args)
     spaces = read_spaces(args)
     device = set_up_torch(args)
     if args.reset_cost is not None:

@@ -138,7 +138,7 @@ def test_a_released_run_is_a_source(script, released, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests/repo/releases")
     source = released / Path(script.__file__).stem
     flags = script.load_config(source)["args"] | dict(init_from=source, run_dir=Path("run"))
-    if script is ppo:  # its default network is another one, and the source's must replace it
+    if has_flag(script, "tanh_actor"):  # its default network is another one, and the source's must replace it
         del flags["hidden_size"]
     args = script.Args(**flags)
     monkeypatch.setattr(script.Run, "timer", lambda *_: 1 / 0)
