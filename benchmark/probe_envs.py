@@ -130,7 +130,7 @@ class Interrupted(Cues):
 
     def record(self, moment: str) -> None:
         if self.records and not (path := Path(self.records, f"{moment}.pt")).exists():
-            from benchmark.checking import learned_state  # which imports torch
+            from benchmark.check import learned_state  # which imports torch
 
             learned_state.record(path)
 

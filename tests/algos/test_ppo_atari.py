@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from algos import ppo_atari as ppo
 from algos import ppo_atari_lstm as lstm
 from algos import ppo_atari_multigpu as multigpu
-from benchmark.reporting.scores import collect_scores
+from benchmark.report.scores import collect_scores
 
 both = pytest.mark.parametrize("script", [ppo, lstm], ids=["stacked", "lstm"])
 every = pytest.mark.parametrize("script", [ppo, lstm, multigpu], ids=["stacked", "lstm", "multigpu"])

@@ -10,9 +10,9 @@ import pytest
 import torch
 from helpers import ROOT, SCRIPT, start, wait_for
 
-from benchmark import check
-from benchmark.checking.learned_state import is_lost
-from benchmark.checking.probes import PROBES
+from benchmark.check import __main__ as check
+from benchmark.check.learned_state import is_lost
+from benchmark.check.probes import PROBES
 from benchmark.common.cli import ToolError
 from benchmark.probe_envs import Cues
 

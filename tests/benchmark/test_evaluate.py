@@ -11,10 +11,10 @@ from helpers import result, toy_args, unfinished
 from PIL import Image, ImageSequence
 
 from algos import ppo_continuous as ppo
-from benchmark import evaluate
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import read_rows
-from benchmark.reporting.scores import collect_scores
+from benchmark.evaluate import __main__ as evaluate
+from benchmark.report.scores import collect_scores
 
 
 def returns(capsys, *words):

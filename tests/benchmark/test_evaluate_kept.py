@@ -12,15 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from algos import ppo_continuous as ppo
-from benchmark import evaluate
 from benchmark.common.cli import ToolError
 from benchmark.common.kept_policies import EVAL_RETURN, KEPT_SCORES, file_digest, pick_policy, read_kept_scores
 from benchmark.common.run_directories import FinishedRun, find_run_dirs
-from benchmark.evaluating.all_kept import SELECTION_SEED
-from benchmark.reporting import plots
-from benchmark.reporting.evaluations import shared_policies
-from benchmark.reporting.score_tables import curve_table
-from benchmark.reporting.scores import collect_scores
+from benchmark.evaluate import __main__ as evaluate
+from benchmark.evaluate.all_kept import SELECTION_SEED
+from benchmark.report import plots
+from benchmark.report.evaluations import shared_policies
+from benchmark.report.score_tables import curve_table
+from benchmark.report.scores import collect_scores
 
 # A policy is a number, which is its return, apart from a bonus on the seed that --all chooses on.
 SCRIPT = f"""

@@ -16,11 +16,11 @@ import torch
 from helpers import ROOT, SUPPORT, python
 from variants import NAMES, settings_for
 
-from benchmark import export
 from benchmark.common.cli import ToolError
 from benchmark.common.scripts import load_script
-from benchmark.exporting.closures import networks
-from benchmark.exporting.observations import as_inputs, without
+from benchmark.export import __main__ as export
+from benchmark.export.closures import networks
+from benchmark.export.observations import as_inputs, without
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.xdist_group("export")  # so that the exporter is imported once

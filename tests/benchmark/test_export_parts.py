@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from benchmark.common.cli import ToolError
-from benchmark.exporting.observations import Recording, as_inputs
-from benchmark.exporting.resizing import resize_uint8
+from benchmark.export.observations import Recording, as_inputs
+from benchmark.export.resizing import resize_uint8
 
-comparison = pytest.importorskip("benchmark.exporting.comparison")  # which needs the extra
+comparison = pytest.importorskip("benchmark.export.comparison")  # which needs the extra
 compare, schedule = comparison.compare, comparison.schedule
 sides = st.integers(1, 260)
 

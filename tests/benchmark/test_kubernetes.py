@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 from helpers import SUPPORT, python, result, rows, start, toy_flags, wait_for
 
-from benchmark import run
 from benchmark.common.cli import ToolError
+from benchmark.run import __main__ as run
 
 LAUNCH = ["--launcher", "kubernetes", "--image", "briskrl:test", "--volume-claim", "runs"]
 FORK = ["--command", "python 'my fork.py'", "--env-ids", "A", "b/$(HOME)"]

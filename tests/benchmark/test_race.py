@@ -13,14 +13,15 @@ from helpers import rows, skip_if_peer_is_broken
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmark import peers, speed
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import EPISODES, RETURN, read_args
-from benchmark.timing import published
-from benchmark.timing.contenders import RACERS
-from benchmark.timing.race import Finish, GrowingLog, TrainingReturn, run_to_score
-from benchmark.timing.race_tables import race_table
-from benchmark.timing.workload import Workload
+from benchmark.speed import __main__ as speed
+from benchmark.speed.contenders import RACERS
+from benchmark.speed.peers import __main__ as peers
+from benchmark.speed.peers import published
+from benchmark.speed.peers.workload import Workload
+from benchmark.speed.race import Finish, GrowingLog, TrainingReturn, run_to_score
+from benchmark.speed.race_tables import race_table
 
 
 def test_rows_count_for_as_many_episodes_as_they_hold():

@@ -15,11 +15,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from benchmark import report
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import RETURN, find_run_dirs, latest_progress, read_rows
-from benchmark.reporting import plots
-from benchmark.reporting.scores import collect_scores
+from benchmark.report import __main__ as report
+from benchmark.report import plots
+from benchmark.report.scores import collect_scores
 
 
 def read_csv(path):

@@ -7,10 +7,10 @@ import pytest
 from fake_runs import write_experiment, write_run
 
 from algos import ppo_atari
-from benchmark import report
-from benchmark.reporting import plots
-from benchmark.reporting.atari import RANDOM_AND_HUMAN, atari_game
-from benchmark.reporting.scores import collect_scores
+from benchmark.report import __main__ as report
+from benchmark.report import plots
+from benchmark.report.atari import RANDOM_AND_HUMAN, atari_game
+from benchmark.report.scores import collect_scores
 
 
 def report_on_runs(monkeypatch, *flags):

@@ -16,15 +16,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.console import Console
 
-from benchmark import run
 from benchmark.common.cli import ToolError
 from benchmark.common.commands import Command, candidate_commands, parse_command
 from benchmark.common.machine import divide
 from benchmark.common.processes import last_error
 from benchmark.common.run_directories import FinishedRun, digest, source_digest
-from benchmark.launch import local, plan
-from benchmark.launch.status import RunStatus
-from benchmark.launch.tracking import git_commit
+from benchmark.run import __main__ as run
+from benchmark.run import local, plan
+from benchmark.run.status import RunStatus
+from benchmark.run.tracking import git_commit
 
 TINY = toy_flags(env_id=None, run_dir=None, num_threads=None)
 

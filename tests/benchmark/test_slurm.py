@@ -17,10 +17,10 @@ from helpers import SUPPORT, checkpoint, python, result, rows, toy_flags, wait_f
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmark import run
 from benchmark.common.cli import ToolError
-from benchmark.launch import resources, slurm
-from benchmark.launch.plan import PlannedRun
+from benchmark.run import __main__ as run
+from benchmark.run import resources, slurm
+from benchmark.run.plan import PlannedRun
 
 
 def real_slurm(test):

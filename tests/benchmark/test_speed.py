@@ -23,13 +23,14 @@ from algos import (
     sac_her,
 )
 from algos import ppo_continuous as ppo
-from benchmark import peers, speed
 from benchmark.common.cli import ToolError
 from benchmark.common.traits import Traits, read_traits
-from benchmark.timing.contenders import CONTENDERS
-from benchmark.timing.measurement import Timing, Usage, read_timing
-from benchmark.timing.speed_tables import speed_table
-from benchmark.timing.workload import Workload
+from benchmark.speed import __main__ as speed
+from benchmark.speed.contenders import CONTENDERS
+from benchmark.speed.measurement import Timing, Usage, read_timing
+from benchmark.speed.peers import __main__ as peers
+from benchmark.speed.peers.workload import Workload
+from benchmark.speed.speed_tables import speed_table
 
 
 def test_start_up_and_compiling_are_kept_out_of_the_rate():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmark.reporting.statistics import interquartile_mean, probability_of_improvement
+from benchmark.report.statistics import interquartile_mean, probability_of_improvement
 
 task = st.lists(st.integers(-5, 5), min_size=2, max_size=5)
 

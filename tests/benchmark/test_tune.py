@@ -13,10 +13,10 @@ from helpers import SUPPORT, python, start, toy_flags, wait_for
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmark import tune
 from benchmark.common.cli import ToolError
-from benchmark.tuning import study
-from benchmark.tuning.search_space import Range, parse_space, suggest
+from benchmark.tune import __main__ as tune
+from benchmark.tune import study
+from benchmark.tune.search_space import Range, parse_space, suggest
 
 FORK = ["--command", "python fork.py", "--num-seeds", "1", "--final-seeds", "2", "--workers", "2"]
 

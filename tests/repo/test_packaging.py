@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, python, result
 
-from benchmark import export
+from benchmark.export import __main__ as export
 
 pytestmark = pytest.mark.slow
 PACKAGES = ["algos", "benchmark"]

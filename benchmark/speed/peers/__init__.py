@@ -1,0 +1,1 @@
+"""What benchmark.speed compares a script with: the bare simulator and other libraries."""

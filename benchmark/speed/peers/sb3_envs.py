@@ -1,0 +1,107 @@
+"""A script's environments, in the form that Stable-Baselines3 takes."""
+
+from typing import Any
+
+import numpy as np
+
+from benchmark.export.observations import map_entries
+from benchmark.speed.peers.workload import Workload
+
+
+def copy_row(obs: Any, index: np.integer) -> Any:
+    """Observations are an array, or a dict of arrays."""
+    if isinstance(obs, dict):
+        return {key: array[index].copy() for key, array in obs.items()}
+    return obs[index].copy()
+
+
+def set_rows(obs: Any, ids: np.ndarray, rows: Any) -> None:
+    if isinstance(obs, dict):
+        for key, array in obs.items():
+            array[ids] = rows[key]
+    else:
+        obs[ids] = rows
+
+
+def sb3_pool(pool: Any) -> Any:
+    """envpool as one of Stable-Baselines3's vector environments."""
+    from stable_baselines3.common.vec_env import VecEnv
+
+    class Pool(VecEnv):
+        def reset(self) -> Any:
+            obs, _ = pool.reset()
+            return obs
+
+        def step_async(self, actions: np.ndarray) -> None:
+            self.actions = actions
+
+        def step_wait(self) -> Any:
+            obs, rewards, terminated, truncated, _ = pool.step(self.actions)
+            done = terminated | truncated
+            infos: list[dict[str, Any]] = [{} for _ in rewards]
+            ids = np.flatnonzero(done)
+            if len(ids):
+                for i in ids:
+                    infos[i] = {"terminal_observation": copy_row(obs, i), "TimeLimit.truncated": truncated[i]}
+                first_obs, *_ = pool.step(self.actions[ids], ids)  # envpool resets in the step after the last
+                set_rows(obs, ids, first_obs)
+            return obs, rewards, done, infos
+
+        def get_attr(self, *_: Any, **__: Any) -> list[Any]:
+            return [None] * self.num_envs
+
+        def env_method(self, method_name: str, *arguments: Any, **_: Any) -> list[Any]:
+            """compute_reward, the only one that is ever asked for."""
+            achieved, desired, _infos = arguments
+            distances = np.linalg.norm(achieved - desired, axis=-1)
+            return [-1.0 * (distances > pool.config["distance_threshold"])]
+
+        close = set_attr = env_is_wrapped = get_attr  # type: ignore[assignment]  # required, but with nothing to do
+
+    return Pool(pool.config["num_envs"], pool.observation_space, pool.action_space)
+
+
+def sb3_entries(work: Workload, envs: Any) -> Any:
+    """Observations as a Dict of the entries that ppo_multimodal.py's network takes, shrunk alike, channels first."""
+    import gymnasium as gym
+    from stable_baselines3.common.vec_env import VecEnvWrapper
+
+    def convert(obs: Any) -> dict[str, np.ndarray]:
+        tensors = [work.module.read_entry(obs, work.spaces, i) for i in range(len(work.spaces.entries))]
+        return {str(i): x.movedim(-1, 1).numpy() for i, x in enumerate(tensors)}
+
+    class Entries(VecEnvWrapper):
+        def reset(self) -> Any:
+            return convert(self.venv.reset())
+
+        def step_wait(self) -> Any:
+            obs, rewards, done, infos = self.venv.step_wait()
+            for i in np.flatnonzero(done):
+                last = map_entries(lambda x: np.asarray(x)[None], infos[i]["terminal_observation"])
+                infos[i]["terminal_observation"] = {key: x[0] for key, x in convert(last).items()}
+            return convert(obs), rewards, done, infos
+
+    boxes: dict[str, Any] = {}
+    for i, entry in enumerate(work.spaces.entries):
+        low, high = (0, 255) if entry.dtype == "uint8" else (-np.inf, np.inf)
+        boxes[str(i)] = gym.spaces.Box(low, high, (entry.shape[-1], *entry.shape[:-1]), np.dtype(entry.dtype).type)
+    return Entries(envs, observation_space=gym.spaces.Dict(boxes))
+
+
+def sb3_games(work: Workload, count: int) -> Any:
+    """Atari as Stable-Baselines3's manual sets it up, on ale-py, with the script's protocol."""
+    import ale_py  # noqa: F401 - registers the games
+    from stable_baselines3.common.env_util import make_atari_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    protocol = work.atari_protocol
+    settings = dict(
+        screen_size=protocol["img_height"],
+        frame_skip=protocol["frame_skip"],
+        noop_max=protocol["noop_max"],
+        terminal_on_life_loss=protocol["episodic_life"],
+        clip_reward=protocol["reward_clip"],
+        action_repeat_probability=protocol["repeat_action_probability"],
+    )
+    games = make_atari_env(protocol["task_id"].replace("-v5", "NoFrameskip-v4"), count, wrapper_kwargs=settings)
+    return VecFrameStack(games, protocol["stack_num"])
