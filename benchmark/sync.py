@@ -1,91 +1,136 @@
-"""Copy a script's shared definitions into the scripts that share them, or into forks.
+"""benchmark.sync: give other files a script's tail, from its `# ---- plumbing` line to its end."""
 
-    python -m benchmark.sync algos/ppo_continuous.py                       # after an edit, update the other scripts
-    python -m benchmark.sync algos/ppo_atari.py my_fork.py --check         # see what would change in a fork
-
-benchmark/syncing/shared.toml says which scripts share what. In a fork, only the plumbing and the imports change.
-"""
-
+import builtins
+import difflib
+import io
 import os
+import re
+import symtable
+import tokenize
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from benchmark.common.cli import ToolError, make_parser, run_tool
-from benchmark.syncing.changes import diff, summary
-from benchmark.syncing.files import Script, encode, read_script, replace_file
-from benchmark.syncing.forks import fork_notes, missing_arguments, shared_with_fork
-from benchmark.syncing.merge import Merge
-from benchmark.syncing.table import TABLE, Table, read_table
+from tyro.conf import Positional
+
+from benchmark.common.cli import ToolError, parse_flags, run_tool
+from benchmark.common.files import write_whole
+
+BANNER = "# ---- plumbing"
 
 
-def read_target(path: Path) -> Script:
-    real = path.resolve()
+@dataclass
+class Flags:
+    """Replace the plumbing of other scripts, or of forks, with that of a script.
+
+    python -m benchmark.sync algos/ppo_continuous.py
+
+    python -m benchmark.sync algos/ppo_continuous.py my_fork.py --check
+    """
+
+    script: Positional[Path]
+    """The script to copy from."""
+    targets: Positional[list[Path]] = field(default_factory=list)
+    """The files to change. By default, every script in its folder that has a banner."""
+    check: bool = False
+    """Write nothing, and exit with 1 if anything would change."""
+
+
+@dataclass
+class Script:
+    path: Path
+    encoding: str
+    head: list[str]  # lines, with the file's own endings
+    tail: list[str]  # from the banner on
+
+
+def read_script(path: Path) -> Script:
+    if not path.is_file():
+        raise ToolError(f"{path} is not a file. Give the path of a script, such as algos/ppo_continuous.py.")
+    data = path.read_bytes()
+    try:
+        compile(data, path, "exec", dont_inherit=True)  # which runs nothing
+        encoding, _ = tokenize.detect_encoding(iter(data.splitlines(keepends=True)).__next__)
+        lines = io.StringIO(data.decode(encoding), newline="").readlines()
+    except (SyntaxError, ValueError) as error:
+        raise ToolError(f"{path} is not valid Python: {error}. Correct it, and run the command again.") from None
+    banners = [index for index, line in enumerate(lines) if line.startswith(BANNER)]
+    if len(banners) != 1:
+        raise ToolError(
+            f"{path} has {len(banners)} lines that start `{BANNER}`. It needs one, where its algorithm ends."
+        )
+    return Script(path, encoding, lines[: banners[0]], lines[banners[0] :])
+
+
+def global_names(lines: list[str]) -> tuple[set[str], set[str]]:
+    """The names that some code defines at its top level, and those that it needs from elsewhere."""
+    scopes = [symtable.symtable("".join(lines), "script", "exec")]
+    defined = {symbol.get_name() for symbol in scopes[0].get_symbols() if symbol.is_assigned() or symbol.is_imported()}
+    for scope in scopes:
+        scopes += scope.get_children()
+    used = {symbol.get_name() for scope in scopes for symbol in scope.get_symbols() if symbol.is_global()}
+    return defined, used - defined - set(dir(builtins))
+
+
+def check_fit(source: Script, target: Script) -> None:
+    """Refuse a tail that would break the file."""
+    (_, undefined_before), (_, undefined) = (global_names(target.head + each.tail) for each in (target, source))
+    missing = undefined - undefined_before - global_names(source.head + source.tail)[1]
+    for flag in set(re.findall(r"\bargs\.(\w+)", "".join(source.tail))):
+        source_has, target_has = (re.search(rf"^ +{flag}:", "".join(each.head), re.M) for each in (source, target))
+        if source_has and not target_has and not re.search(rf"\b{flag}\b", "".join(target.head + target.tail)):
+            missing.add(f"Args.{flag}")
+    if missing:
+        raise ToolError(
+            f"with the new plumbing, {target.path} would lack {', '.join(sorted(missing))}. Define or import them "
+            f"above its banner, or move your edits into a fresh copy of {source.path.name}."
+        )
+    ours, theirs, plumbing = (global_names(lines)[0] for lines in (target.head, source.head, source.tail))
+    if hidden := sorted(ours & plumbing - theirs):
+        raise ToolError(f"the new plumbing would replace {target.path}'s own {', '.join(hidden)}. Rename yours.")
+
+
+def synced(source: Script, target: Script) -> bytes:
+    """The target with the source's tail, in the target's encoding and line endings."""
+    real = target.path.resolve()
     if real.name == "script.py" and real.with_name("config.json").exists():
-        raise ToolError(f"{path} belongs to a run, which could not resume if it changed. Copy it, and sync the copy.")
-    return read_script(path)
+        raise ToolError(f"{target.path} belongs to a run, which could not resume if it changed. Sync a copy of it.")
+    check_fit(source, target)
+    banner = target.tail[0]
+    ending = banner.removeprefix(banner.rstrip("\r\n")) or "\n"
+    try:
+        return "".join(target.head + [line + ending for line in bare(source.tail)]).encode(target.encoding)
+    except UnicodeEncodeError as error:
+        lacking = error.object[error.start]
+        raise ToolError(f"{target.path} is in {target.encoding}, which has no {lacking!r}. Save it as UTF-8.") from None
 
 
-def merge_all(source: Script, paths: list[Path], table: Table) -> list[Merge]:
-    """The new text of each target. The project is the scripts in the source's folder that the table names."""
-    folder = source.path.parent
-    if source.path.stem not in table.scripts:
-        raise ToolError(f"{source.path} is not in the table. Sync from a script in algos/, or add this one to {TABLE}.")
-    listed = {(folder / f"{stem}.py").resolve(): folder / f"{stem}.py" for stem in sorted(table.scripts)}
-    if not paths:
-        for path in sorted(folder.glob("[!_.]*.py")):
-            if path.resolve() in listed:
-                paths = [*paths, path]
-            else:
-                print(f"{path}: skipped, because the table does not name it. To sync it as a fork, give it as a TARGET")
-    files = {path.resolve(): listed.get(path.resolve(), path) for path in paths}
-    targets = [read_target(path) for real, path in files.items() if real != source.path.resolve()]
-
-    project = []
-    if files.keys() - listed.keys():
-        if absent := [path.name for path in listed.values() if not path.exists()]:
-            raise ToolError(f"{folder} has no {absent[0]} to compare a fork with. Sync from a complete algos/ folder.")
-        project = [read_script(path) for path in listed.values()]
-    merges = []
-    for target in targets:
-        if target.path.resolve() in listed:
-            shared = {name for name in source.definitions if table.shares(name, source.path.stem, target.path.stem)}
-            merge = Merge(source, target, shared, fork=False)
-        else:
-            merge = Merge(source, target, shared_with_fork(source, target, project, table), fork=True)
-            merge.notes += fork_notes(source, target, project)
-        merge.notes += missing_arguments(source, target, merge.text)
-        merges.append(merge)
-    return merges
+def bare(lines: list[str]) -> list[str]:
+    return [line.rstrip("\r\n") for line in lines]
 
 
 def main(argv: list[str]) -> int:
-    parser = make_parser("sync", __doc__)
-    parser.add_argument("script", type=Path, metavar="SCRIPT", help="the script to copy from")
-    parser.add_argument(
-        "targets", type=Path, nargs="*", metavar="TARGET", help="forks or scripts; default: those in SCRIPT's folder"
-    )
-    parser.add_argument("--check", action="store_true", help="write nothing, and exit with 1 if anything would change")
-    args = parser.parse_intermixed_args(argv)
+    args = parse_flags(Flags, sorted(argv, key=lambda word: word == "--check"), "sync")  # it may stand between paths
+    source = read_script(args.script)
+    neighbours = sorted(args.script.parent.glob("[!.]*.py"))
+    paths = args.targets or [path for path in neighbours if re.search(f"^{BANNER}".encode(), path.read_bytes(), re.M)]
+    targets = [read_script(path) for path in paths if path.resolve() != args.script.resolve()]
+    changes = [(target, synced(source, target)) for target in targets if bare(target.tail) != bare(source.tail)]
+    for target, _ in changes:
+        if not args.check and not all(os.access(path, os.W_OK) for path in (target.path, target.path.resolve().parent)):
+            raise ToolError(f"{target.path} or its folder is read-only. Make it writable, or sync a copy.")
 
-    merges = merge_all(read_script(args.script), args.targets, read_table(TABLE))
-    changed = [merge for merge in merges if merge.text != merge.target.text]
-    contents = {merge.target.path: encode(merge.target, merge.text) for merge in changed}
-    if not args.check:
-        for path in contents:
-            if not (os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)):
-                raise ToolError(f"{path} or its folder is read-only. Make it writable, or sync a copy.")
-        for path, data in contents.items():
-            replace_file(path, data)
-
-    shown: set[str] = set()
-    for merge in changed:
-        print(diff(merge.target, merge.text, shown), end="")
-    for merge in merges:
-        if merge in changed:
-            print(f"{merge.target.path}: {summary(merge.target, merge.text)}")
-        for note in merge.notes:
-            print(f"{merge.target.path}: note: {note}.")
-    print(f"{len(changed)} of {len(merges)} files {'would change' if args.check else 'changed'}.")
-    return 1 if args.check and changed else 0
+    for target, content in changes:
+        if not args.check:
+            write_whole(target.path, content)
+    shown: list[list[str]] = []  # old tails, so that the same edit to several files appears once
+    for target, _ in changes:
+        if target.tail not in shown:
+            shown.append(target.tail)
+            old, new = bare(target.head + target.tail), bare(target.head + source.tail)
+            print(*difflib.unified_diff(old, new, str(target.path), str(target.path), lineterm=""), sep="\n")
+    names = "".join(f"\n  {target.path}" for target, _ in changes)
+    print(f"{len(changes)} of {len(targets)} files {'would change' if args.check else 'changed'}.{names}")
+    return 1 if args.check and changes else 0
 
 
 if __name__ == "__main__":

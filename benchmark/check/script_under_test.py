@@ -81,7 +81,7 @@ class ScriptUnderTest:
                 f"cannot import Args from {command.script.name} ({type(error).__name__}: {error}). "
                 "Run the script itself to see where."
             ) from error
-        self.traits = read_traits(self.path, self.fields)
+        self.traits = read_traits(self.path)
         self.settings: dict[str, Any] = SETTINGS | EXECUTION
         if self.traits.off_policy:
             self.settings |= OFF_POLICY | (SOFT_TARGETS if "tau" in self.fields else COPIED_TARGETS)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import importlib.util
 import os
 import shlex
 import sys
@@ -129,6 +130,11 @@ def parse_with_script_flags(parser: argparse.ArgumentParser, argv: list[str]) ->
     if unknown:
         parser.error(f"unknown arguments: {shlex.join(unknown)}. The script's flags go after --.")
     return args, argv[split + 1 :]
+
+
+def require(purpose: str, *packages: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise ToolError(f"{purpose} needs {missing[0]}. Install it: pip install {' '.join(packages)}")
 
 
 def as_flag(name: str) -> str:

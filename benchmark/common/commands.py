@@ -1,7 +1,6 @@
 """The command that starts a script, as a user gives it to --command."""
 
 import importlib.util
-import os
 import shlex
 import shutil
 import sys
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmark.common.cli import ToolError
+from benchmark.common.files import write_whole
 from benchmark.common.processes import python_path
 from benchmark.common.scripts import PPO_SCRIPTS
 
@@ -29,10 +29,8 @@ class Command:
 
     def freeze(self, folder: Path) -> Path:
         """Write the source under the script's own name, which the default --exp-name comes from."""
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = folder / f".{os.getpid()}.partial"
-        partial.write_bytes(self.source)
-        return partial.replace(folder / self.script.name)
+        write_whole(folder / self.script.name, self.source)
+        return folder / self.script.name
 
     @property
     def variables(self) -> dict[str, str]:

@@ -1,31 +1,38 @@
 """The cores and GPUs that this process may use, and how workers share them."""
 
-import contextlib
-import math
 import os
 import subprocess
 from dataclasses import dataclass
-from pathlib import Path
+
+import joblib
 
 
 def count_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    """Within the process's affinity and a container's quota."""
+    return joblib.cpu_count()
+
+
+def ask_nvidia_smi(column: str, *options: str) -> list[str]:
+    """A word for each GPU. Nothing if there is no NVIDIA driver."""
+    try:
+        query = ["nvidia-smi", f"--query-gpu={column}", "--format=csv,noheader,nounits", *options]
+        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
+    except (OSError, subprocess.SubprocessError):
+        return []
 
 
 def list_gpus() -> list[str]:
     """Values for CUDA_VISIBLE_DEVICES, one per GPU."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is not None:
-        return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
-    try:
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=30).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+    if visible is None:
+        return ask_nvidia_smi("uuid")  # CUDA may number them in another order
+    return [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1")]
+
+
+def free_megabytes(gpu: str) -> int:
+    """0 if the driver does not say."""
+    answer = "".join(ask_nvidia_smi("memory.free", f"--id={gpu}"))
+    return int(answer) if answer.isdecimal() else 0
 
 
 @dataclass

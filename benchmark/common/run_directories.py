@@ -5,10 +5,13 @@ import hashlib
 import json
 import math
 import os
+import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from pydantic import BaseModel, FiniteFloat
 
 from benchmark.common.cli import ToolError
 
@@ -23,6 +26,7 @@ EXECUTION_FLAGS = {
     "save_model",
     "checkpoint_seconds",
     "keep_every",
+    "eval_every",
     "eval_episodes",
     "capture_video",
     "exp_name",
@@ -32,10 +36,11 @@ EXECUTION_FLAGS = {
     "tensorboard",
     "log_info",
 }
+TARGET_FLAGS = {"stop_at_return", "stop_at_success"}  # with one of them, the evaluations decide where a run ends
+FORMATS = (1, 2)
 RETURN = "charts/episodic_return"
 EPISODES = "charts/episodes"  # how many episodes a row of the log stands for
 EVALUATIONS = "evaluations.jsonl"  # written by benchmark.evaluate --watch
-ENV_SOURCE = "env_source_sha256"  # in config.json, except from version 0.1.0 and its forks
 TAIL_BYTES = 65536  # of metrics.jsonl, in which to look for the latest return
 
 
@@ -43,11 +48,18 @@ class UnusableRunError(Exception):
     """A run that is unfinished or damaged. The message says how."""
 
 
-def hyperparameters(args: dict[str, Any]) -> dict[str, Any]:
-    """What the runs of one experiment have in common."""
-    ignored = EXECUTION_FLAGS | {"env_id", "seed"}
-    if not args.get("init_from"):  # as in the runs of scripts that lack the flag
+def has_target(args: dict[str, Any]) -> bool:
+    return any(args.get(name) is not None for name in TARGET_FLAGS)
+
+
+def hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
+    """What the runs of one experiment have in common, which excludes values that the script derived from the task."""
+    args = config.get("args", {})
+    ignored = EXECUTION_FLAGS | {"env_id", "seed", *config.get("derived", ())}
+    if not args.get("init_from"):
         ignored.add("init_from")
+    if has_target(args):
+        ignored -= {"eval_every", "eval_episodes"}
     return {name: value for name, value in args.items() if name not in ignored}
 
 
@@ -103,7 +115,7 @@ def read_args(run_dir: Path) -> dict[str, Any]:
 
 def env_source(config: dict[str, Any]) -> str | None:
     """A digest of the environment's module. None for a built-in environment, or if the script records none."""
-    return str(config.get(ENV_SOURCE) or "")[:8] or None
+    return str(config.get("env_source_sha256") or "")[:8] or None
 
 
 def initial_weights(config: dict[str, Any]) -> str | None:
@@ -150,6 +162,7 @@ class FinishedRun:
     wall_time: float
     train_return: float | None
     eval_return: float | None
+    stopped_early: bool = False  # it reached its target, after `steps`
 
     @property
     def args(self) -> dict[str, Any]:
@@ -180,7 +193,7 @@ class FinishedRun:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in hyperparameters(self.args).items() if name != "env_kwargs"}
+        return {name: value for name, value in hyperparameters(self.config).items() if name != "env_kwargs"}
 
     @property
     def experiment(self) -> Experiment:
@@ -207,10 +220,20 @@ def check_log_is_whole(run_dir: Path, steps: int) -> None:
         raise UnusableRunError(f"metrics.jsonl is damaged: it stops at step {last:,} of {steps:,}")
 
 
+class Result(BaseModel):
+    """What the tools read of result.json."""
+
+    global_step: int
+    wall_time: FiniteFloat
+    train_return: FiniteFloat | None
+    eval_returns: list[FiniteFloat]
+    stopped_early: bool = False
+
+
 def read_run(run_dir: Path) -> FinishedRun:
     with reading("config.json"):
         config = read_config(run_dir)
-        if config["format"] != 1:
+        if config["format"] not in FORMATS:
             raise UnusableRunError(f"its format is {config['format']}, which needs a newer BriskRL")
         args = config["args"]
         if not (isinstance(args["env_id"], str) and isinstance(args["seed"], int)):
@@ -220,22 +243,18 @@ def read_run(run_dir: Path) -> FinishedRun:
     with reading("script.py"):
         source = source_digest((run_dir / "script.py").read_bytes())
     with reading("result.json"):
-        result = read_result(run_dir)
-        eval_returns = result["eval_returns"]
-        numbers = [result["global_step"], result["wall_time"], *eval_returns]
-        if result["train_return"] is not None:
-            numbers.append(result["train_return"])
-        if not all(map(is_number, numbers)):
-            raise ValueError
-    check_log_is_whole(run_dir, result["global_step"])
+        result = Result(**read_result(run_dir))
+    check_log_is_whole(run_dir, result.global_step)
+    eval_return = statistics.fmean(result.eval_returns) if result.eval_returns else None
     return FinishedRun(
-        dir=run_dir,
-        config=config,
-        source=source,
-        steps=result["global_step"],
-        wall_time=result["wall_time"],
-        train_return=result["train_return"],
-        eval_return=sum(eval_returns) / len(eval_returns) if eval_returns else None,
+        run_dir,
+        config,
+        source,
+        result.global_step,
+        result.wall_time,
+        result.train_return,
+        eval_return,
+        result.stopped_early,
     )
 
 

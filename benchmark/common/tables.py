@@ -5,8 +5,10 @@ import io
 import math
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+
+from tabulate import tabulate
 
 NOT_AVAILABLE = "n/a"
 SIGNIFICANT_DIGITS = 4  # of a mean
@@ -25,6 +27,13 @@ LATEX_ESCAPES = {char: "\\" + char for char in "&%$#_{}"} | {
     '"': r"\texttt{\char34}",  # the default font encoding has no upright one
     "±": r"$\pm$",
 }
+LATEX_TABLE = r"""\begin{table}
+\centering\footnotesize
+\caption{%s}
+\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
+%s}
+\end{table}
+"""
 MARKDOWN_SYNTAX = re.compile(
     r"""[\\|*`<$~]
     | (?<![^\W_])_ | _(?![^\W_])  # an underscore, unless it has a letter or digit on both sides
@@ -130,53 +139,28 @@ class Table:
     rows: list[list[Entry]] = field(default_factory=list)
     caption: str = ""
 
-    def column(self, index: int) -> list[Entry]:
-        return [row[index] for row in self.rows]
-
-    def is_numeric(self, index: int) -> bool:
-        return not any(isinstance(entry, str) for entry in self.column(index))
+    def lay_out(self, style: str, escape: Callable[[Entry], str]) -> str:
+        """A column that holds any text is aligned to the left."""
+        aligns = ["left" if any(isinstance(entry, str) for entry in column) else "right" for column in zip(*self.rows)]
+        header, *rows = ([escape(entry) for entry in row] for row in [self.header, *self.rows])
+        return tabulate(rows, header, style, colalign=aligns, disable_numparse=True)
 
     def markdown(self) -> str:
         """Padded, so that it also reads well in a terminal."""
-        columns = []
-        for index, name in enumerate(self.header):
-            head, body = markdown_text(name), [markdown_text(entry) for entry in self.column(index)]
-            width = max(len(text) for text in ["---", head, *body])
-            if self.is_numeric(index):
-                columns.append([text.rjust(width) for text in [head, ":".rjust(width, "-"), *body]])
-            else:
-                columns.append([text.ljust(width) for text in [head, "-" * width, *body]])
-        lines = ["| " + " | ".join(row) + " |" for row in zip(*columns)]
-        return "\n".join([*lines, "", markdown_text(self.caption)]).rstrip() + "\n"
+        return f"{self.lay_out('pipe', markdown_text)}\n\n{markdown_text(self.caption)}".rstrip() + "\n"
 
     def latex(self) -> str:
         """A table environment, for the booktabs and graphicx packages. It shrinks if wider than the text."""
-
-        def line(row: Sequence[Entry]) -> str:
-            return " & ".join(map(latex_text, row)) + r" \\"
-
-        alignment = "".join("r" if self.is_numeric(index) else "l" for index in range(len(self.header)))
-        lines = [
-            r"\begin{table}",
-            r"\centering\footnotesize",
-            rf"\caption{{{latex_text(self.caption)}}}",
-            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{{alignment}}}",
-            r"\toprule",
-            line(self.header),
-            r"\midrule",
-            *map(line, self.rows),
-            r"\bottomrule",
-            r"\end{tabular}}",
-            r"\end{table}",
-        ]
-        return "\n".join(lines) + "\n"
+        tabular = self.lay_out("latex_raw", latex_text)  # tabulate's own escapes would miss some characters
+        for rule in (r"\toprule", r"\midrule", r"\bottomrule"):
+            tabular = tabular.replace(r"\hline", rule, 1)
+        return LATEX_TABLE % (latex_text(self.caption), tabular)
 
     def csv(self) -> str:
         """Standard deviations get a column of their own, beside their means."""
         columns: list[list[Entry]] = []
         for index, name in enumerate(self.header):
-            entries = self.column(index)
+            entries = [row[index] for row in self.rows]
             columns.append([name, *(entry.mean if isinstance(entry, MeanAndStd) else entry for entry in entries)])
             deviations = [entry.std if isinstance(entry, MeanAndStd) else None for entry in entries]
             if any(deviations):

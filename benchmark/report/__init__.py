@@ -1,1 +1,1 @@
-"""From finished runs to scores, statistics and pictures."""
+"""benchmark.report: scores, statistics and learning curves from run directories."""

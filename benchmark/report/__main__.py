@@ -1,66 +1,87 @@
-"""Score tables, statistics and learning curves, from run directories alone.
-
-python -m benchmark.report runs/benchmark
-python -m benchmark.report runs/ours runs/theirs --metric charts/average_reward --out-dir paper
-"""
+"""The command line of benchmark.report."""
 
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from benchmark.common.cli import ToolError, make_parser, run_tool
+from tyro.conf import Positional, UseAppendAction, arg
+
+from benchmark.common.cli import ToolError, parse_flags, require, run_tool
 from benchmark.common.kept_policies import EVAL_RETURN
 from benchmark.common.run_directories import RETURN, find_run_dirs
 from benchmark.common.tables import Table, markdown_text
-from benchmark.report.references import add_reference_flag, parse_references
+from benchmark.report.references import ReferenceFlag, parse_references
 from benchmark.report.score_tables import curve_table, score_table, seed_table
 from benchmark.report.scores import collect_scores
 
+Renamings = Annotated[UseAppendAction[list[tuple[str, str]]], arg(metavar="NAME TEXT")]
 
-def write_text(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8", newline="")
+
+@dataclass
+class Flags:
+    """Score tables, statistics and learning curves, from run directories alone.
+
+    python -m benchmark.report runs/benchmark
+
+    python -m benchmark.report runs/a runs/b --metric eval/success_rate --label runs/a Ours --out-dir paper
+    """
+
+    dirs: Positional[list[Path]]
+    """Run directories, or folders that hold them at any depth."""
+    out_dir: Path | None = None
+    """Where the files go. By default, the first folder."""
+    metric: str = RETURN
+    """What to score and plot."""
+    lower_is_better: bool | None = None
+    """By default, if the metric's name ends in loss, cost or error."""
+    reference: ReferenceFlag = field(default_factory=list)
+    """The scores that count as 0 and 1 on an environment."""
+    label: Renamings = field(default_factory=list)
+    """What to call an experiment, which is given by its name or its folder."""
+    order: list[str] = field(default_factory=list)
+    """The experiments to put first, by label, name or folder."""
+    title: Renamings = field(default_factory=list)
+    """The title of an environment's panel."""
+    ylabel: str | None = None
+    """What to call the metric in the figures."""
 
 
 def write_table(table: Table, out_dir: Path, name: str, notes: list[str]) -> None:
     """In every format, with the notes below the Markdown."""
-    markdown = table.markdown()
-    if notes:
-        markdown += "\n" + "".join(f"- {markdown_text(note)}\n" for note in notes)
-    for extension, text in {"md": markdown, "tex": table.latex(), "csv": table.csv()}.items():
+    bullets = "\n" * bool(notes) + "".join(f"- {markdown_text(note)}\n" for note in notes)
+    for extension, text in {"md": table.markdown() + bullets, "tex": table.latex(), "csv": table.csv()}.items():
         path = out_dir / f"{name}.{extension}"
         if table.rows:
-            write_text(path, text)
+            path.write_bytes(text.encode())
         else:  # one from an earlier report would pass for this report's
             path.unlink(missing_ok=True)
 
 
 def main(argv: list[str]) -> int:
-    parser = make_parser("report", __doc__)
-    add = parser.add_argument
-    add("dirs", nargs="+", type=Path, metavar="DIR", help="run directories, or folders that hold them at any depth")
-    add("--out-dir", type=Path, help="where the files go (default: the first DIR)")
-    add("--metric", default=RETURN, help=f"what to score and plot (default: {RETURN})")
-    add_reference_flag(parser)
-    args = parser.parse_args(argv)
+    args = parse_flags(Flags, argv, "report")
+    if not args.dirs:
+        raise ToolError("give a folder of runs, such as runs/benchmark, before the flags.")
     references = parse_references(args.reference)
-    try:
-        from benchmark.report.comparisons import human_normalised_tables, improvement_table, iqm_table
-        from benchmark.report.plots import write_curves
-    except ModuleNotFoundError as error:
-        raise ToolError(f"the report needs {error.name}. Install it: pip install matplotlib scipy") from error
+    require("the report", "matplotlib", "scipy")
+    from benchmark.report import comparisons, plots
 
-    scores, notes = collect_scores(find_run_dirs(args.dirs), args.metric)
+    scores, notes = collect_scores(find_run_dirs(args.dirs), args.metric, args.label, args.order)
     if not scores:
         raise ToolError("\n".join(["there is no finished run to report. Check the path, or finish one.", *notes]))
+    titles = plots.panel_titles(scores, dict(args.title))
+    lower = args.lower_is_better
+    if lower is None:
+        lower = bool(re.search(r"(?<![a-z])(loss|cost|error)$", args.metric.lower()))
     is_return = args.metric in (RETURN, EVAL_RETURN)
-    iqm, iqm_notes = iqm_table(scores, references, use_built_in=is_return)
-    notes += iqm_notes
-    tables = {
-        "scores": score_table(scores, args.metric, published=True),
-        "iqm": iqm,
-        "improvement": improvement_table(scores),
-    }
+    tables = {"scores": score_table(scores, args.metric, published=True)}
+    tables["scores"].caption += f" Lower {args.metric} is better." * lower
+    tables["iqm"], iqm_notes = comparisons.iqm_table(scores, references, use_built_in=is_return)
+    tables["improvement"] = comparisons.improvement_table(scores, lower)
     if is_return:
-        tables["human_normalised"], tables["human_normalised_mean"] = human_normalised_tables(scores, args.metric)
+        names = ["human_normalised", "human_normalised_mean"]
+        tables.update(zip(names, comparisons.human_normalised_tables(scores, args.metric)))
+    notes += iqm_notes
 
     out_dir = args.out_dir or args.dirs[0]
     out_dir.mkdir(parents=True, exist_ok=True)
@@ -69,9 +90,9 @@ def main(argv: list[str]) -> int:
         if table.rows:
             print(table.markdown())
         write_table(table, out_dir, name + suffix, notes if name == "scores" else [])
-    write_text(out_dir / f"seeds{suffix}.csv", seed_table(scores, args.metric).csv())
-    write_text(out_dir / f"curves{suffix}.csv", curve_table(scores, args.metric).csv())
-    write_curves(scores, args.metric, out_dir, suffix)
+    (out_dir / f"seeds{suffix}.csv").write_bytes(seed_table(scores, args.metric).csv().encode())
+    (out_dir / f"curves{suffix}.csv").write_bytes(curve_table(scores, args.metric).csv().encode())
+    plots.write_curves(scores, args.ylabel or args.metric, titles, out_dir, suffix)
     print(*notes, f"Tables and figures are in {out_dir}", sep="\n")
     return 0
 

@@ -92,7 +92,8 @@ SAME_GAME_KWARGS = {
 def atari_game(score: Score) -> str | None:
     """The game's name, if the references apply. They do not under another mode or time limit, for example."""
     match = ATARI_ID.fullmatch(score.run.args["env_id"])
-    changed = {*(score.run.args.get("env_kwargs") or {}), *(score.evaluation.env_kwargs if score.evaluation else {})}
+    changed = {name for flag in ("env_kwargs", "eval_env_kwargs") for name in score.run.args.get(flag) or {}}
+    changed.update(score.evaluation.env_kwargs if score.evaluation else {})
     return match[1] if match and match[1] in RANDOM_AND_HUMAN and changed <= SAME_GAME_KWARGS else None
 
 

@@ -8,7 +8,7 @@ from benchmark.common.run_directories import RETURN
 from benchmark.common.tables import MeanAndStd, Number, Table
 from benchmark.report.atari import SOURCE, atari_game, human_reference
 from benchmark.report.references import Reference, built_in_reference
-from benchmark.report.scores import Scores
+from benchmark.report.scores import Scores, experiments
 from benchmark.report.statistics import (
     RESAMPLES,
     Estimate,
@@ -29,7 +29,7 @@ def by_experiment(scores: Scores) -> dict[str, dict[str, list[float]]]:
     for (task, label), group in scores.items():
         if values := [score.value for score in group if score.value is not None]:
             samples[label][task] = values
-    return dict(sorted(samples.items()))
+    return {label: samples[label] for label in experiments(scores) if label in samples}
 
 
 def value_and_interval(estimate: Estimate) -> list[Number]:
@@ -91,8 +91,8 @@ def human_normalised_tables(scores: Scores, metric: str) -> tuple[Table, Table]:
         caption=f"Human-normalised {name}: the mean and the median, over games, of each game's mean over seeds. "
         f"{scale} {METHOD}",
     )
-    for label, games in sorted(samples.items()):
-        sample = list(games.values())
+    for label in [label for label in experiments(scores) if label in samples]:
+        sample = list(samples[label].values())
         mean = value_and_interval(mean_over_tasks(sample))
         median = Number(statistics.median(map(statistics.fmean, sample)), ".3f")
         overall.rows.append([label, len(sample), sum(map(len, sample)), *mean, median])
@@ -101,13 +101,13 @@ def human_normalised_tables(scores: Scores, metric: str) -> tuple[Table, Table]:
     return by_game, overall
 
 
-def improvement_table(scores: Scores) -> Table:
+def improvement_table(scores: Scores, lower_is_better: bool) -> Table:
     samples = by_experiment(scores)
     pairs = list(itertools.combinations(samples, 2))
     table = Table(
         ["experiment", "improves on", "environments", "probability", "low", "high"],
-        caption="The probability that a run of the first experiment scores higher than a run of the second, averaged "
-        f"over the environments that they share. {METHOD}",
+        caption=f"The probability that a run of the first experiment scores {'lower' if lower_is_better else 'higher'} "
+        f"than a run of the second, averaged over the environments that they share. {METHOD}",
     )
     if len(samples) > MAX_FOR_ALL_PAIRS:
         first, *others = samples
@@ -115,8 +115,7 @@ def improvement_table(scores: Scores) -> Table:
         table.caption += f" With more than {MAX_FOR_ALL_PAIRS} experiments, each is compared with the first alone."
     for baseline, label in pairs:
         if shared := [task for task in samples[label] if task in samples[baseline]]:
-            estimate = probability_of_improvement(
-                ours=[samples[label][task] for task in shared], theirs=[samples[baseline][task] for task in shared]
-            )
+            ours, theirs = ([samples[each][task] for task in shared] for each in (label, baseline))
+            estimate = probability_of_improvement(*((theirs, ours) if lower_is_better else (ours, theirs)))
             table.rows.append([label, baseline, len(shared), *value_and_interval(estimate)])
     return table

@@ -8,7 +8,7 @@ from benchmark.common.run_directories import FinishedRun, is_number
 
 
 class Evaluation(NamedTuple):
-    """How benchmark.evaluate played a run's episodes."""
+    """How a run's evaluation episodes were played."""
 
     episodes: int | None
     seed: int | None
@@ -33,16 +33,16 @@ class Evaluation(NamedTuple):
         return f"{self.episodes} episodes from {seed}, {self.conditions}"
 
 
-def describe_evaluation(row: dict[str, Any]) -> Evaluation | None:
-    """From any row of a run's evaluations, which all have the same settings."""
+def describe_evaluation(run: FinishedRun, row: dict[str, Any]) -> Evaluation:
+    """From any row of a run's evaluations. Only those of benchmark.evaluate have settings of their own."""
     settings = row.get("settings")
     if not isinstance(settings, dict):
-        return None
+        settings = {"episodes": run.args.get("eval_episodes")}
     return Evaluation(
         episodes=settings.get("episodes"),
         seed=settings.get("seed"),
         deterministic=settings.get("deterministic", True),
-        env_kwargs=settings.get("env_kwargs") or {},
+        env_kwargs=(run.args.get("eval_env_kwargs") or {}) | (settings.get("env_kwargs") or {}),
         env_source=row.get("env_source"),
     )
 

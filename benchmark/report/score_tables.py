@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmark.common.run_directories import RETURN
+from benchmark.common.run_directories import RETURN, has_target
 from benchmark.common.tables import MeanAndStd, Number, Table, round_significant
 from benchmark.report.published import published_scores
 from benchmark.report.scores import Scores
@@ -24,9 +24,24 @@ def score_table(scores: Scores, metric: str = RETURN, published: bool = False) -
         eval_return = MeanAndStd([score.run.eval_return for score in group])
         minutes = Number(statistics.fmean(score.run.wall_time for score in group) / 60, ".1f")
         table.rows.append([task, label, len(group), steps, value, eval_return, minutes])
+    if any_target(scores):
+        add_targets(table, scores)
     if published and metric == RETURN:
         add_published_scores(table, tasks=[task for task, _ in scores])
     return table
+
+
+def any_target(scores: Scores) -> bool:
+    return any(score.run.stopped_early or has_target(score.run.args) for group in scores.values() for score in group)
+
+
+def add_targets(table: Table, scores: Scores) -> None:
+    table.header += ["reached target", "steps to target"]
+    table.caption += " A run that reached its target stopped there. Steps to target: over those runs alone."
+    for row, group in zip(table.rows, scores.values()):
+        steps = MeanAndStd([score.run.steps if score.run.stopped_early else None for score in group])
+        aimed = steps.known or has_target(group[0].run.args)
+        row += [f"{len(steps.known)} of {len(group)}", steps] if aimed else [None, None]
 
 
 def add_published_scores(table: Table, tasks: list[str]) -> None:
@@ -43,11 +58,14 @@ def seed_table(scores: Scores, metric: str) -> Table:
     """The data behind the score table."""
     name = "train_return" if metric == RETURN else metric
     table = Table(["environment", "experiment", "seed", "steps", name, "eval_return", "wall_time", "source"])
+    table.header += ["stopped_early"] * (targets := any_target(scores))
     for (task, label), group in scores.items():
         for score in group:
             run = score.run
             numbers = [round_significant(x, SCORE_DIGITS) for x in (score.value, run.eval_return, run.wall_time)]
-            table.rows.append([task, label, run.seed, run.steps, *numbers, f"sha256:{run.source}"])
+            table.rows.append(
+                [task, label, run.seed, run.steps, *numbers, f"sha256:{run.source}", *[run.stopped_early] * targets]
+            )
     return table
 
 

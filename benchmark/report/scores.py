@@ -2,33 +2,34 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmark.common.cli import ToolError
-from benchmark.common.kept_policies import KEPT_SCORES, kept_policies, read_kept_scores
+from benchmark.common.kept_policies import EVAL_RETURN, KEPT_SCORES, kept_policies, read_kept_scores
 from benchmark.common.run_directories import (
     EPISODES,
     EVALUATIONS,
     RETURN,
-    Experiment,
     FinishedRun,
     UnusableRunError,
     env_source,
     is_number,
     read_rows,
     read_run,
+    reading,
 )
 from benchmark.report.evaluations import Evaluation, describe_evaluation, shared_policies
+from benchmark.report.labels import label_experiments
 
 BINS = 50
 SCORED_FROM = 0.9  # of a run's steps
 EPISODE_METRICS = (RETURN, "charts/episodic_length", "charts/average_reward")
-MAX_MARKS = 3  # differences that a label spells out; with more, it gives a digest
 
 
 @dataclass
@@ -46,33 +47,42 @@ class Score:
     run: FinishedRun
     value: float | None  # the metric over the last tenth of training
     curve: Curve
-    evaluation: Evaluation | None = None  # how benchmark.evaluate measured an eval/ metric
+    evaluation: Evaluation | None = None  # how an eval/ metric was measured
+    rank: int = 0  # of its experiment, in the report's order
 
 
 Scores = dict[tuple[str, str], list[Score]]  # by task and experiment label
 
 
-def log_name(run: FinishedRun, metric: str) -> str:
-    if not metric.startswith("eval/"):
-        return "metrics.jsonl"
-    if (run.dir / KEPT_SCORES).exists() or (kept_policies(run.dir) and not (run.dir / EVALUATIONS).exists()):
-        return KEPT_SCORES
-    return EVALUATIONS
+def experiments(scores: Scores) -> list[str]:
+    """The labels, in the report's order."""
+    return list(dict.fromkeys(label for _, label in sorted(scores, key=lambda key: scores[key][0].rank)))
+
+
+def rows_with(run: FinishedRun, metric: str, seen_metrics: set[str]) -> tuple[list[dict[str, Any]], str]:
+    """The rows that have the metric, and their file. Evaluations may be in several, and the first with any counts."""
+    names = [KEPT_SCORES, "metrics.jsonl", EVALUATIONS] if metric.startswith("eval/") else ["metrics.jsonl"]
+    for name in [name for name in names if (run.dir / name).exists()]:
+        rows = []
+        with reading(name):
+            for row in read_kept_scores(run.dir) if name == KEPT_SCORES else read_rows(run.dir / name):
+                seen_metrics.update(row)
+                if is_number(row.get(metric)) and is_number(row.get(EPISODES, 1)):
+                    rows.append(row)
+        if rows:
+            return rows, name
+    if metric == EVAL_RETURN:
+        if kept_policies(run.dir):
+            read_kept_scores(run.dir)  # which says how to get them
+        raise UnusableRunError("it has no evaluations. Train with --eval-every, or see benchmark.evaluate --all")
+    return [], ""
 
 
 def score_run(run: FinishedRun, metric: str, seen_metrics: set[str]) -> Score:
     """Average the metric over bins of the run. A row that stands for several episodes weighs as many."""
-    name = log_name(run, metric)
-    points = []
-    row: dict[str, Any] = {}
-    try:
-        for row in read_kept_scores(run.dir) if name == KEPT_SCORES else read_rows(run.dir / name):
-            seen_metrics.update(row)
-            weight = row.get(EPISODES, 1) if metric in EPISODE_METRICS else 1
-            if is_number(row.get(metric)) and is_number(weight):
-                points.append((weight, row["global_step"], row["wall_time"], row[metric]))
-    except OSError:
-        raise UnusableRunError(f"{name} is missing") from None
+    rows, name = rows_with(run, metric, seen_metrics)
+    by_episode = metric in EPISODE_METRICS
+    points = [(x.get(EPISODES, 1) if by_episode else 1, x["global_step"], x["wall_time"], x[metric]) for x in rows]
     weights, steps, seconds, values = np.array(points, float).reshape(-1, 4).T
 
     bins = np.ceil(steps / max(run.steps, 1) * BINS).clip(0, BINS).astype(int)
@@ -90,12 +100,15 @@ def score_run(run: FinishedRun, metric: str, seen_metrics: set[str]) -> Score:
         return Score(run, run.train_return, curve)
     late = steps > SCORED_FROM * run.steps
     value = float(np.average(values[late], weights=weights[late])) if weights[late].sum() else None
-    return Score(run, value, curve, describe_evaluation(row) if metric.startswith("eval/") else None)
+    if rows and metric.startswith("eval/"):  # they may be too far apart for one to fall in the last tenth
+        return Score(run, float(values[-1]) if value is None else value, curve, describe_evaluation(run, rows[-1]))
+    return Score(run, value, curve)
 
 
 def share_steps(group: list[Score]) -> int:
     """Give the seeds' curves of kept policies the same steps. Return how many points that left out."""
-    if any(score.curve.binned for score in group):
+    group = [score for score in group if not score.run.stopped_early]  # which would cut the others short
+    if not group or any(score.curve.binned for score in group):
         return 0
     before = sum(len(score.curve.steps) for score in group)
     chosen = shared_policies([(score.run, score.curve.steps.tolist()) for score in group])
@@ -105,73 +118,40 @@ def share_steps(group: list[Score]) -> int:
     return before - len(steps) * len(group)
 
 
-def label_experiments(runs: Iterable[FinishedRun]) -> dict[Experiment, str]:
-    """An experiment's name, and what tells it from others of that name."""
-    by_name: dict[str, dict[Experiment, FinishedRun]] = defaultdict(dict)  # one run of each experiment
-    for run in runs:
-        by_name[run.name][run.experiment] = run
-    labels = {}
-    for name, experiments in by_name.items():
-        group = list(experiments.values())
-        flags = sorted({flag for run in group for flag in run.settings})
-        differing = [flag for flag in flags if len({repr(run.settings.get(flag)) for run in group}) > 1]
-        sources_differ = len({run.source for run in group}) > 1
-        for experiment, run in experiments.items():
-            marks = [f"{flag}={run.settings[flag]}" for flag in differing if flag in run.settings]
-            if sources_differ:
-                marks.append(f"source {run.source}")
-            if len(marks) > MAX_MARKS:
-                marks = [experiment.digest]
-            labels[experiment] = f"{name} ({', '.join(marks)})" if marks else name
-    return labels
-
-
 def protocol(run: FinishedRun) -> str:
     recorded = {key: value for key, value in run.config.items() if key == "backend" or "protocol" in key}
-    return json.dumps(recorded | {"env_kwargs": run.args.get("env_kwargs") or {}}, sort_keys=True)
+    recorded |= {name: run.args[name] for name in ("env_kwargs", "eval_env_kwargs") if run.args.get(name)}
+    return json.dumps(recorded, sort_keys=True)
 
 
-def edited_environments(runs: list[FinishedRun]) -> dict[str, list[str]]:
-    """The ids whose runs recorded more than one version of the environment's source, with those versions."""
-    sources = defaultdict(set)
-    for run in runs:
-        if source := env_source(run.config):
-            sources[run.args["env_id"]].add(source)
-    return {env_id: sorted(found) for env_id, found in sorted(sources.items()) if len(found) > 1}
-
-
-def mixture_warnings(runs: list[FinishedRun]) -> list[str]:
-    aspects: dict[str, Callable[[FinishedRun], Any]] = {
-        "protocols": protocol,
-        "budgets": lambda run: f"{run.args.get('total_timesteps', run.steps)} steps",
-    }
-    warnings = []
-    for game in sorted({run.game for run in runs}):
-        for aspect, describe in aspects.items():
-            kinds = sorted({describe(run) for run in runs if run.game == game})
-            if len(kinds) > 1:
-                warnings.append(f"Warning: {game} mixes {aspect}: {'; '.join(kinds)}")
-    for env_id, sources in edited_environments(runs).items():
-        warnings.append(
-            f"Warning: {env_id} mixes versions of the environment's source, which count as different tasks: "
-            + "; ".join(sources)
-        )
-    return warnings
-
-
-def evaluation_warnings(scores: list[Score]) -> list[str]:
-    kinds = defaultdict(set)
+def mixed(
+    scores: list[Score], by: Callable[[FinishedRun], str], aspect: Callable[[Score], Any]
+) -> dict[str, list[str]]:
+    """The groups of runs in which an aspect has more than one value, with those values. None is no value."""
+    values = defaultdict(set)
     for score in scores:
-        if score.evaluation:
-            kinds[score.run.task].add(score.evaluation.command)
+        values[by(score.run)].add(aspect(score))
+    return {group: sorted(found - {None}) for group, found in sorted(values.items()) if len(found - {None}) > 1}
+
+
+def mixture_warnings(scores: list[Score], edited: dict[str, list[str]]) -> list[str]:
+    game, task = attrgetter("game"), attrgetter("task")
+    mixtures = {
+        "protocols": mixed(scores, game, lambda score: protocol(score.run)),
+        "budgets": mixed(scores, game, lambda score: f"{score.run.args.get('total_timesteps', score.run.steps)} steps"),
+        "versions of the environment's source, which count as different tasks": edited,
+        "evaluations": mixed(scores, task, lambda score: score.evaluation and score.evaluation.command),
+    }
     return [
-        f"Warning: {task} mixes evaluations: {'; '.join(sorted(found))}. Evaluate all its runs with one command."
-        for task, found in sorted(kinds.items())
-        if len(found) > 1
+        f"Warning: {name} mixes {aspect}: {'; '.join(kinds)}"
+        for aspect, groups in mixtures.items()
+        for name, kinds in groups.items()
     ]
 
 
-def collect_scores(run_dirs: Iterable[Path], metric: str = RETURN) -> tuple[Scores, list[str]]:
+def collect_scores(
+    run_dirs: Iterable[Path], metric: str = RETURN, labels: Sequence[tuple[str, str]] = (), order: Sequence[str] = ()
+) -> tuple[Scores, list[str]]:
     """The scores of the usable runs, and a note for each run left out and each doubtful comparison."""
     kept: dict[tuple[Any, ...], Score] = {}
     notes: list[str] = []
@@ -185,28 +165,29 @@ def collect_scores(run_dirs: Iterable[Path], metric: str = RETURN) -> tuple[Scor
             kept[key] = score_run(run, metric, seen_metrics)
         except UnusableRunError as reason:
             notes.append(f"Left out {run_dir}: {reason}")
-    if kept and metric != RETURN and metric not in seen_metrics:
-        raise ToolError(f"no run logged {metric!r}. Pass --metric one of: {', '.join(sorted(seen_metrics))}")
+    usable = list(kept.values())
+    if not usable:
+        return {}, notes
+    if metric != RETURN and not any(len(score.curve.steps) for score in usable):
+        raise ToolError(f"no run logged {metric!r}. Pass --metric one of: {', '.join(sorted(seen_metrics - {metric}))}")
 
-    runs = [score.run for score in kept.values()]
-    labels = label_experiments(runs)
-    edited = edited_environments(runs)
-    conditions = defaultdict(set)
-    for score in kept.values():
-        if score.evaluation:
-            conditions[score.run.task].add(score.evaluation.conditions)
+    names = label_experiments([score.run for score in usable], labels, order)
+    edited = mixed(usable, lambda run: run.args["env_id"], lambda score: env_source(score.run.config))
+    conditions = mixed(usable, attrgetter("task"), lambda score: score.evaluation and score.evaluation.conditions)
 
     def task(score: Score) -> str:
         """What was measured: the environment, its version, and whatever the evaluation did otherwise."""
         run = score.run
         marks = [f"source {env_source(run.config) or 'unknown'}"] if run.args["env_id"] in edited else []
-        if score.evaluation and len(conditions[run.task]) > 1:
+        if score.evaluation and run.task in conditions:
             marks.append(score.evaluation.conditions)
         return f"{run.task} ({'; '.join(marks)})" if marks else run.task
 
-    scores: Scores = defaultdict(list)
-    for score in sorted(kept.values(), key=lambda s: (task(s), labels[s.run.experiment], s.run.seed)):
-        scores[task(score), labels[score.run.experiment]].append(score)
+    for score in usable:
+        score.rank = list(names).index(score.run.experiment)
+    scores: Scores = {}
+    for score in sorted(usable, key=lambda score: (task(score), score.rank, score.run.seed)):
+        scores.setdefault((task(score), names[score.run.experiment]), []).append(score)
         if score.value is None:
             notes.append(f"No score for {score.run.dir}: it logged no {metric} in the last tenth of training")
     for (name, label), group in scores.items():
@@ -214,4 +195,4 @@ def collect_scores(run_dirs: Iterable[Path], metric: str = RETURN) -> tuple[Scor
             notes.append(
                 f"Not in the curve of {label} on {name}, since other seeds lack them: {left_out} kept policies"
             )
-    return dict(scores), notes + mixture_warnings(runs) + evaluation_warnings(list(kept.values()))
+    return scores, notes + mixture_warnings(usable, edited)

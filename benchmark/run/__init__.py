@@ -1,1 +1,1 @@
-"""The parts of benchmark.run: the plan, and a launcher each for this machine, Slurm and Kubernetes."""
+"""benchmark.run: planning a sweep, and training it here or on a cluster."""

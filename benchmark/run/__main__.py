@@ -1,60 +1,44 @@
-"""Run seeds x environments. The same call again skips finished runs and resumes interrupted ones.
+"""The command line of benchmark.run."""
 
-  python -m benchmark.run --env-ids HalfCheetah-v4 Hopper-v4 --num-seeds 3
-  python -m benchmark.run --env-ids Hopper-v4 --command "python my_fork.py" -- --total-timesteps 3e5
-  python -m benchmark.run --env-ids Hopper-v4 --launcher slurm --cpus 4 --time 2h
-
-Arguments after -- go to every run.
-"""
-
-import argparse
+import math
 import shlex
 import sys
-from pathlib import Path
 
-from benchmark.common.cli import (
-    FAILED,
-    MAX_SEED,
-    MAX_SEEDS,
-    MAX_WORKERS,
-    add_switch,
-    between,
-    make_parser,
-    parse_with_script_flags,
-    run_tool,
-)
+from benchmark.common.cli import FAILED, parse_flags_and_rest, run_tool
 from benchmark.common.commands import candidate_commands
 from benchmark.common.locks import in_use
-from benchmark.common.machine import count_cores, divide, list_gpus
+from benchmark.common.machine import count_cores
 from benchmark.common.processes import caught_signals, signal_status
 from benchmark.report.score_tables import score_table
 from benchmark.report.scores import collect_scores
-from benchmark.run import kubernetes, local, slurm
-from benchmark.run.plan import PlannedRun, Variables, make_plan
-from benchmark.run.resources import add_cluster_flags, memory_warnings, read_resources
-from benchmark.run.status import RunStatus
-from benchmark.run.tracking import git_commit, settle_tracking, wandb_is_set_up, wandb_variables
+from benchmark.run import kubernetes, slurm
+from benchmark.run.flags import Flags
+from benchmark.run.plan import PlannedRun, make_plan
+from benchmark.run.sweep import RunStatus, sweep
+from benchmark.run.tracking import git_commit, settle_tracking, wandb_variables
+from benchmark.run.workers import Workers
+
+SCRIPT_MEGABYTES = 1024  # roughly what a run needs besides its replay buffer
 
 
-def parse_args(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = make_parser("run", __doc__)
-    add = parser.add_argument
-    add("--env-ids", nargs="+", required=True, metavar="ID", help="the environments")
-    add("--command", help="the script and its flags (default: the PPO script that fits each environment)")
-    add("--num-seeds", type=between(1, MAX_SEEDS), default=3, help="seeds per environment (default: 3)")
-    add("--start-seed", type=between(0, MAX_SEED), default=1, help="the first seed (default: 1)")
-    add("--workers", type=between(1, MAX_SEEDS), help="runs at a time (default: one per core, or all on a cluster)")
-    add("--out-dir", type=Path, default=Path("runs/benchmark"), help="where the runs go (default: runs/benchmark)")
-    add_switch(parser, "track", None, "log to W&B (default: if there is a login, or WANDB_MODE=offline)")
-    add_switch(parser, "dry-run", False, "check and print the plan, and train nothing")
-    add_cluster_flags(parser)
-    args, script_flags = parse_with_script_flags(parser, argv)
-    if args.launcher == "local" and (args.workers or 0) > MAX_WORKERS:
-        parser.error(f"--workers must be at most {MAX_WORKERS:,} on one machine, not {args.workers}.")
-    return args, script_flags
+def warn_of_replay_memory(runs: list[PlannedRun], megabytes: int) -> None:
+    """The script checks its memory only where it runs, which may be hours from now."""
+
+    def replay_megabytes(run: PlannedRun) -> float:
+        """A replay buffer of Atari frames keeps one frame a step, and 5% more."""
+        frame = run.config.get("atari_protocol") or {}
+        return 1.05 * run.args.get("buffer_size", 0) * frame.get("img_height", 0) * frame.get("img_width", 0) / 2**20
+
+    if (replay := max(map(replay_megabytes, runs))) and replay + SCRIPT_MEGABYTES > megabytes:
+        print(
+            f"warning: the replay buffer needs {replay / 1024:.1f}G, and a run gets {megabytes / 1024:.1f}G in all. "
+            f"Pass --memory {math.ceil((replay + SCRIPT_MEGABYTES) / 1024)}G, or lower --buffer-size.",
+            file=sys.stderr,
+        )
 
 
-def summarise(statuses: list[RunStatus], out_dir: Path, advice: str) -> None:
+def summarise(statuses: list[RunStatus], args: Flags, advice: str) -> int:
+    """Print the failures and the scores, and return the exit status."""
     scores, notes = collect_scores([status.run.dir for status in statuses if status.state == "finished"])
     for status in statuses:
         if status.state == "failed":
@@ -64,13 +48,9 @@ def summarise(statuses: list[RunStatus], out_dir: Path, advice: str) -> None:
     if any(status.state != "finished" for status in statuses):
         notes.append(advice)
     if scores:
-        notes.append(f"For curves and statistics: python -m benchmark.report {shlex.quote(str(out_dir))}")
-    print("", *notes, sep="\n")
-    if scores:
-        print("\n" + score_table(scores).markdown())
-
-
-def exit_status(statuses: list[RunStatus]) -> int:
+        notes.append(f"For curves and statistics: python -m benchmark.report {shlex.quote(str(args.out_dir))}")
+        notes.append("\n" + score_table(scores).markdown())
+    print("", *notes, sep="\n", flush=True)
     return FAILED if any(status.state == "failed" for status in statuses) else 0
 
 
@@ -82,65 +62,48 @@ def next_action(run: PlannedRun) -> str:
     return "resume" if (run.dir / "checkpoint.pt").exists() else "start"
 
 
-def run_here(runs: list[PlannedRun], args: argparse.Namespace, variables: Variables) -> int:
-    cores = count_cores()
-    unfinished = sum(not run.finished for run in runs)
-    slots = divide(cores, list_gpus(), workers=max(1, min(args.workers or cores, unfinished)))
-    print(
-        f"{len(runs)} runs, {unfinished} to do | {len(slots)} at a time on {cores} cores | under {args.out_dir}",
-        flush=True,
-    )
-    if args.dry_run:
-        threads = min(slot.threads for slot in slots)
-        for run in runs:
-            print(f"{next_action(run):6} {shlex.join(run.words(threads))}")
-        return 0
+def run_here(runs: list[PlannedRun], args: Flags) -> int:
+    cores, to_do = count_cores(), sum(not run.finished for run in runs)
     with caught_signals() as signals:
-        statuses = local.sweep(runs, slots, variables, signals)
-    summarise(statuses, args.out_dir, "The same command resumes what is unfinished.")
-    sys.stdout.flush()
-    if signals:
-        return signal_status(signals[0])
-    return exit_status(statuses)
+        workers = Workers(max(1, min(args.workers or cores, to_do)), signals)
+        at_once = f"{len(workers.slots)} at a time on {cores} cores"
+        print(f"{len(runs)} runs, {to_do} to do | {at_once} | under {args.out_dir}", flush=True)
+        if args.dry_run:
+            for run in runs:
+                print(f"{next_action(run):6} {shlex.join(run.words(workers.slots[-1].threads))}")
+            return 0
+        statuses = sweep(runs, workers)
+    status = summarise(statuses, args, "The same command resumes what is unfinished.")
+    return signal_status(signals[0]) if signals else status
 
 
 def main(argv: list[str]) -> int:
-    args, script_flags = parse_args(argv)
-    resources = read_resources(args)
+    args, script_flags = parse_flags_and_rest(Flags, argv, "run")
     commands = candidate_commands(args.command, script_flags)
     if args.launcher == "slurm":
         slurm.require_slurm()
     elif args.launcher == "kubernetes":
         kubernetes.check_flags(args)
-    env_ids = list(dict.fromkeys(args.env_ids))
     seeds = range(args.start_seed, args.start_seed + args.num_seeds)
-    cores = count_cores()
     with caught_signals() as signals:
-        print(f"Checking {', '.join(env_ids)} ...", flush=True)
-        runs = make_plan(commands, env_ids, seeds, args.out_dir, min(args.workers or cores, cores), signals)
+        runs = make_plan(commands, args.env_ids, seeds, args.out_dir, args.workers or count_cores(), signals)
     if args.launcher != "local":
-        for warning in memory_warnings(runs, resources):
-            print(f"warning: {warning}", file=sys.stderr)
+        warn_of_replay_memory(runs, args.memory)
+    print(settle_tracking(args, commands))
     commit = git_commit(commands[0].script)
+    for run in runs:  # this machine's import path is of no use to a pod
+        run.variables = ({} if args.launcher == "kubernetes" else run.variables) | wandb_variables(run, commit)
 
-    if args.launcher == "kubernetes":  # this machine's W&B login and import path are of no use to a pod
-        print(settle_tracking(args.track, commands, lambda: bool(args.wandb_secret), "there is no --wandb-secret"))
-        kubernetes.launch(runs, args, resources, lambda run: wandb_variables(run, commit))
+    if args.launcher == "kubernetes":
+        kubernetes.launch(runs, args)
         return 0
-
-    def variables(run: PlannedRun) -> dict[str, str]:
-        return run.command.variables | wandb_variables(run, commit)
-
-    print(settle_tracking(args.track, commands, wandb_is_set_up, "W&B is not set up: run `wandb login`"))
     if not args.dry_run:
-        unfinished_experiments = {run.experiment_dir: run.command for run in runs if not run.finished}
-        for folder, command in unfinished_experiments.items():
+        for folder, command in {run.experiment_dir: run.command for run in runs if not run.finished}.items():
             command.freeze(folder)
     if args.launcher == "slurm":
-        statuses = slurm.launch(runs, args, resources, variables)
-        summarise(statuses, args.out_dir, "The same command shows the state again, and submits only what is missing.")
-        return exit_status(statuses)
-    return run_here(runs, args, variables)
+        advice = "The same command shows the state again, and submits only what is missing."
+        return summarise(slurm.launch(runs, args), args, advice)
+    return run_here(runs, args)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Writing a plan as a Kubernetes Indexed Job, with a ConfigMap that carries the frozen scripts and the commands."""
 
-import argparse
 import base64
 import json
 import re
@@ -10,13 +9,12 @@ from typing import Any
 
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import digest
-from benchmark.run.plan import PlannedRun, Variables
-from benchmark.run.resources import Resources
+from benchmark.run.flags import Flags
+from benchmark.run.plan import PlannedRun
 
 PLAN_DIR = PurePosixPath("/plan")
 RUNS_DIR = PurePosixPath("/runs")
 MAX_CONFIG_BYTES = 2**20
-DEFAULT_RETRIES = 3
 OBJECT_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 HEX_KEY = re.compile(r"[0-9a-f]{40}")  # a W&B key is this, or else has an underscore, which no object's name has
 
@@ -34,7 +32,7 @@ os.execvpe(words[0], words, os.environ | cell["variables"])
 """
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(args: Flags) -> None:
     if not args.image or not args.volume_claim:
         raise ToolError(
             "--launcher kubernetes needs --image and --volume-claim. docs/guides/clusters.md shows how to get both."
@@ -45,7 +43,7 @@ def check_flags(args: argparse.Namespace) -> None:
             raise ToolError(f"{flag} takes an object's name, of lower-case letters, digits, - and ., and never a key.")
 
 
-def describe_run(run: PlannedRun, cpus: int, variables: dict[str, str]) -> dict[str, Any]:
+def describe_run(run: PlannedRun, cpus: int) -> dict[str, Any]:
     """An entry of cells.json, for START to read."""
     command = run.command
     if any(word.startswith("WANDB_API_KEY=") for word in command.launcher):
@@ -55,14 +53,14 @@ def describe_run(run: PlannedRun, cpus: int, variables: dict[str, str]) -> dict[
         "script": f"scripts/{command.script.name}",
         "flags": [f"--num-threads={cpus}", *command.flags, f"--env-id={run.env_id}", f"--seed={run.seed}"],
         "dir": run.dir.relative_to(run.experiment_dir.parent).as_posix(),
-        "variables": variables | {"OMP_NUM_THREADS": str(cpus), "PYTHONUNBUFFERED": "1"},
+        "variables": run.variables | {"OMP_NUM_THREADS": str(cpus), "PYTHONUNBUFFERED": "1"},
     }
 
 
-def make_container(args: argparse.Namespace, resources: Resources) -> dict[str, Any]:
-    amounts = {"cpu": str(resources.cpus), "memory": f"{resources.megabytes}Mi"}
-    if resources.gpus:
-        amounts["nvidia.com/gpu"] = str(resources.gpus)
+def make_container(args: Flags) -> dict[str, Any]:
+    amounts = {"cpu": str(args.cpus), "memory": f"{args.memory}Mi"}
+    if args.gpus:
+        amounts["nvidia.com/gpu"] = str(args.gpus)
     secret = {"secretKeyRef": {"name": args.wandb_secret, "key": "WANDB_API_KEY"}}
     return {
         "name": "train",
@@ -77,24 +75,22 @@ def make_container(args: argparse.Namespace, resources: Resources) -> dict[str, 
     }
 
 
-def make_job_spec(count: int, args: argparse.Namespace, resources: Resources) -> dict[str, Any]:
+def make_job_spec(count: int, args: Flags) -> dict[str, Any]:
     """All of it but the pods' template."""
     evicted = {"type": "DisruptionTarget", "status": "True"}
     return {
         "completionMode": "Indexed",
         "completions": count,
-        "parallelism": min(resources.at_once or count, count),
-        "backoffLimitPerIndex": DEFAULT_RETRIES if args.retries is None else args.retries,
+        "parallelism": min(args.workers or count, count),
+        "backoffLimitPerIndex": args.retries,
         "podReplacementPolicy": "Failed",  # not while the old pod still saves and holds the directory
         "podFailurePolicy": {"rules": [{"action": "Ignore", "onPodConditions": [evicted]}]},
     }
 
 
-def make_manifest(
-    runs: list[PlannedRun], args: argparse.Namespace, resources: Resources, variables: Variables
-) -> tuple[str, dict[str, Any]]:
+def make_manifest(runs: list[PlannedRun], args: Flags) -> tuple[str, dict[str, Any]]:
     """The Job's name, and the manifest."""
-    plan = [describe_run(run, resources.cpus, variables(run)) for run in runs]
+    plan = [describe_run(run, args.cpus) for run in runs]
     data = {"start.py": START, "cells.json": json.dumps(plan)}
     scripts = {run.command.script.name: run.command.source for run in runs}
     size = sum(map(len, data.values())) + sum(map(len, scripts.values()))
@@ -107,8 +103,8 @@ def make_manifest(
         binary_data[key] = base64.b64encode(source).decode()
         files.append({"key": key, "path": f"scripts/{file_name}"})
 
-    container = make_container(args, resources)
-    spec = make_job_spec(len(runs), args, resources)
+    container = make_container(args)
+    spec = make_job_spec(len(runs), args)
     # A Job cannot be changed, so another plan gets another name.
     name = "briskrl-" + digest(data, binary_data, container, spec, args.volume_claim)
     volumes = [
@@ -125,9 +121,9 @@ def make_manifest(
     return name, {"apiVersion": "v1", "kind": "List", "items": items}
 
 
-def launch(runs: list[PlannedRun], args: argparse.Namespace, resources: Resources, variables: Variables) -> None:
+def launch(runs: list[PlannedRun], args: Flags) -> None:
     """Every run gets an index: only the volume knows which are finished, and those exit at once."""
-    name, manifest = make_manifest(runs, args, resources, variables)
+    name, manifest = make_manifest(runs, args)
     path = args.out_dir / f"{name}.json"
     for index, run in enumerate(runs):
         print(f"index {index}: {run.name}")

@@ -3,19 +3,18 @@
 import hashlib
 import os
 import re
-import sys
 import tempfile
 import time
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from benchmark.common.cli import BAD_INPUT, ToolError
 from benchmark.common.commands import Command
-from benchmark.common.processes import Child, signal_status, stop_all
+from benchmark.common.machine import count_cores, free_megabytes, list_gpus
+from benchmark.common.processes import Child, signal_status
 from benchmark.common.run_directories import (
-    ENV_SOURCE,
     UnusableRunError,
     digest,
     env_source,
@@ -29,6 +28,7 @@ from benchmark.common.run_directories import (
 
 MAX_FOLDER_NAME = 80  # characters
 POLL_SECONDS = 0.05
+START_MEGABYTES = 2048  # of a GPU's memory, generously, for a script that has yet to train
 
 
 @dataclass
@@ -37,8 +37,12 @@ class PlannedRun:
     experiment_dir: Path
     env_id: str
     seed: int
-    args: dict[str, Any] = field(default_factory=dict)  # what the flags amount to; empty if the script crashes at once
-    config: dict[str, Any] = field(default_factory=dict)  # the whole config.json of that trial start
+    config: dict[str, Any] = field(default_factory=dict)  # from a trial start; empty if the script crashes at once
+    variables: dict[str, str] = field(default_factory=dict)  # to add to its environment
+
+    @property
+    def args(self) -> dict[str, Any]:
+        return self.config.get("args", {})
 
     @property
     def dir(self) -> Path:
@@ -80,9 +84,6 @@ class PlannedRun:
         return replace(self, command=command, experiment_dir=experiment_dir)
 
 
-Variables = Callable[[PlannedRun], dict[str, str]]  # gives the environment variables to add for a run
-
-
 def folder_name(text: str) -> str:
     """Safe on any file system. Text that had to change gets a digest, so that a/b and a:b stay apart."""
     safe = re.sub(r"[^\w.-]+", "_", text).strip(".-")[:MAX_FOLDER_NAME]
@@ -91,82 +92,59 @@ def folder_name(text: str) -> str:
     return f"{safe}-{hashlib.sha256(os.fsencode(text)).hexdigest()[:6]}"
 
 
-@dataclass
-class Answer:
-    """What a script says to an environment and some flags. If it crashes it says nothing, and its runs report that."""
+def ask_script(command: Command, env_id: str, signals: list[int]) -> dict[str, Any] | str:
+    """Start the script, and kill it once it has written its config. Return that, or its refusal.
 
-    config: dict[str, Any]
-    refusal: str | None
-
-
-def ask_script(command: Command, env_ids: list[str], signals: list[int]) -> dict[str, Answer]:
-    """Start the script on each environment, and stop it once it has written its config."""
-    answers = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        script = command.freeze(Path(scratch))
-        run_dirs = {env_id: Path(scratch, str(i)) for i, env_id in enumerate(env_ids)}
-        children: dict[str, Child] = {}
-        try:
-            for env_id, run_dir in run_dirs.items():
-                own = [f"--env-id={env_id}", f"--run-dir={run_dir}", "--track=False", "--compile=False"]
-                words = [*command.launcher, str(script), *command.flags, *own]
-                children[env_id] = Child(words, run_dir / "output.log", command.variables)
-            while children and not signals:
-                time.sleep(POLL_SECONDS)
-                for env_id, child in list(children.items()):
-                    status = child.process.poll()
-                    config = read_config(run_dirs[env_id]) if read_args(run_dirs[env_id]) else {}
-                    if config or status is not None:
-                        answers[env_id] = Answer(config, refusal=child.error() if status == BAD_INPUT else None)
-                        child.stop(force=True)
-                        child.process.wait()
-                        del children[env_id]
-        finally:
-            stop_all(children.values())
-    if signals:
-        raise SystemExit(signal_status(signals[0]))
-    return answers
+    If it crashes, the config is empty, and its runs report the error.
+    """
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        run_dir = Path(scratch, "run")
+        own = [f"--env-id={env_id}", f"--run-dir={run_dir}", "--track=False", "--compile=False"]
+        words = [*command.launcher, str(command.freeze(Path(scratch))), *command.flags, *own]
+        child = Child(words, run_dir / "output.log", command.variables)
+        while child.process.poll() is None and not read_args(run_dir) and not signals:
+            time.sleep(POLL_SECONDS)
+        child.stop(force=True)
+        if child.process.wait() == BAD_INPUT:
+            return child.error()
+        return read_config(run_dir) if read_args(run_dir) else {}
 
 
-def assign_commands(
-    commands: list[Command], env_ids: list[str], workers: int, signals: list[int]
-) -> dict[str, tuple[Command, dict[str, Any]]]:
-    """For each environment, the first command that takes it, and the config that it wrote."""
-    accepted: dict[str, tuple[Command, dict[str, Any]]] = {}
-    refusals: dict[str, str] = {}
+def choose_command(commands: list[Command], env_id: str, signals: list[int]) -> tuple[Command, dict[str, Any]] | str:
+    """The first command that takes the environment, and the config that it wrote. Or else the refusal to show."""
+    refusal = ""
     for command in commands:
-        waiting = [env_id for env_id in env_ids if env_id not in accepted]
-        for first in range(0, len(waiting), workers):
-            for env_id, answer in ask_script(command, waiting[first : first + workers], signals).items():
-                if answer.refusal is None:
-                    accepted[env_id] = command, answer.config
-                # The first refusal is the one to show, unless it only says that this script is the one to use.
-                elif env_id not in refusals or command.script.name in refusals[env_id]:
-                    refusals[env_id] = answer.refusal
-    if refused := [f"\n  {env_id}: {refusals[env_id]}" for env_id in env_ids if env_id not in accepted]:
-        raise ToolError("nothing was started, because the script refuses:" + "".join(refused))
-    return accepted
+        if signals:
+            break
+        answer = ask_script(command, env_id, signals)
+        if not isinstance(answer, str):
+            return command, answer
+        if not refusal or command.script.name in refusal:  # the first one, unless that only points to this script
+            refusal = answer
+    return refusal
 
 
 def make_plan(
     commands: list[Command], env_ids: list[str], seeds: range, out_dir: Path, workers: int, signals: list[int]
 ) -> list[PlannedRun]:
     """Nothing is written under `out_dir`."""
-    accepted = assign_commands(commands, env_ids, workers, signals)
-    for env_id, (command, config) in accepted.items():
-        if ":" in env_id and config and ENV_SOURCE not in config:
-            print(
-                f"warning: {command.script.name} does not record the source of {env_id}, so an edit to it would go "
-                "unnoticed. After one, pass another --out-dir.",
-                file=sys.stderr,
-            )
-    runs = []
-    for seed in seeds:  # outermost, so that a sweep cut short covers every environment
-        for env_id in env_ids:
-            command, config = accepted[env_id]
-            args = config.get("args", {})
-            sources = filter(None, [source_digest(command.source), env_source(config), initial_weights(config)])
-            identity = digest(hyperparameters(args) or command.flags, *sources)
-            experiment = f"{folder_name(args.get('exp_name') or command.script.stem)}-{identity}"
-            runs.append(PlannedRun(command, out_dir / experiment, env_id, seed, args, config))
-    return runs
+    print(f"Checking {', '.join(env_ids)} ...", flush=True)
+    room = [max(1, free_megabytes(gpu) // START_MEGABYTES) for gpu in list_gpus()[:1]]
+    with ThreadPoolExecutor(min(workers, count_cores(), *room)) as pool:
+        answers = list(pool.map(lambda env_id: choose_command(commands, env_id, signals), env_ids))
+    if signals:
+        raise SystemExit(signal_status(signals[0]))
+    templates, refusals = [], []
+    for env_id, answer in zip(env_ids, answers):
+        if isinstance(answer, str):
+            refusals.append(f"\n  {env_id}: {answer}")
+            continue
+        command, config = answer
+        sources = filter(None, [source_digest(command.source), env_source(config), initial_weights(config)])
+        identity = digest(hyperparameters(config) or command.flags, *sources)
+        name = folder_name(config.get("args", {}).get("exp_name") or command.script.stem)
+        templates.append(PlannedRun(command, out_dir / f"{name}-{identity}", env_id, 0, config, command.variables))
+    if refusals:
+        raise ToolError("nothing was started, because the script refuses:" + "".join(refusals))
+    # Seeds are outermost, so that a sweep cut short covers every environment.
+    return [replace(template, seed=seed) for seed in seeds for template in templates]

@@ -1,6 +1,5 @@
 """Sending runs to Slurm as a job array, through submitit, and reading their state."""
 
-import argparse
 import contextlib
 import getpass
 import json
@@ -14,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmark.common.cli import ToolError
+from benchmark.common.cli import ToolError, require
 from benchmark.common.locks import locked
 from benchmark.common.processes import (
     GRACE_SECONDS,
@@ -28,12 +27,11 @@ from benchmark.common.processes import (
 )
 from benchmark.common.scripts import ALGOS
 from benchmark.common.tables import Table
-from benchmark.run.plan import PlannedRun, Variables
-from benchmark.run.resources import Resources
-from benchmark.run.status import COLUMNS, RunStatus
+from benchmark.run.flags import Flags
+from benchmark.run.plan import PlannedRun
+from benchmark.run.sweep import COLUMNS, RunStatus
 
 RECORD = "slurm.json"  # in a run's directory: the job that was last submitted for it
-DEFAULT_MINUTES = 60
 MAX_TIMEOUTS = 100  # after which a run is no longer requeued
 MAX_ARRAY = 1000  # Slurm's default MaxArraySize is 1001
 WARNING_SECONDS = 90  # before the time limit, for the run to save; at most a quarter of the limit
@@ -57,11 +55,11 @@ class Task:
     words: list[str]
     log: Path
     variables: dict[str, str]
+    save_seconds: float  # how long the script may take to save
     child: Child | None = None
-    save_seconds: float = GRACE_SECONDS  # how long the script may take to save
 
     def __call__(self) -> None:
-        # Slurm may send its warning to every descendant, and it would kill a launcher, a worker or an older script.
+        # Slurm may send its warning to every descendant, and it would kill a launcher or a worker.
         # They all inherit the block. So only this process hears it, and `checkpoint` then has the script save.
         with caught_signals() as signals, time_limit_signal(signal.SIG_BLOCK):
             self.child = Child(self.words, self.log, self.variables)
@@ -87,15 +85,8 @@ class Task:
         return DelayedSubmission(replace(self, child=None))
 
 
-def make_task(run: PlannedRun, cpus: int, variables: dict[str, str]) -> Task:
-    return Task(run.words(threads=cpus), run.log, variables | {"OMP_NUM_THREADS": str(cpus)})
-
-
 def require_slurm() -> None:
-    try:
-        import submitit  # noqa: F401
-    except ModuleNotFoundError as error:
-        raise ToolError("--launcher slurm needs submitit. Install it: pip install submitit") from error
+    require("--launcher slurm", "submitit")
     if missing := [name for name in ("sbatch", "squeue", "srun") if not shutil.which(name)]:
         raise ToolError(f"there is no {missing[0]} here. Run this on the cluster's login node.")
 
@@ -124,22 +115,21 @@ def why_it_ended(run: PlannedRun) -> str:
     return logged_error(run.log) or "it left no output"
 
 
-def submit(tasks: list[Task], folder: Path, args: argparse.Namespace, resources: Resources) -> list[str]:
+def submit(runs: list[PlannedRun], folder: Path, args: Flags) -> list[str]:
     import submitit
 
-    minutes = args.time or DEFAULT_MINUTES
-    warning_seconds = min(WARNING_SECONDS, minutes * 60 // 4)
+    warning_seconds = min(WARNING_SECONDS, args.time * 60 // 4)
     save_seconds = max(GRACE_SECONDS, warning_seconds - REQUEUE_SECONDS)
     import_path = python_path(ALGOS.parent)["PYTHONPATH"]  # the node imports Task
     executor = submitit.SlurmExecutor(folder, max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(
         job_name="briskrl",
-        cpus_per_task=resources.cpus,
-        mem=f"{resources.megabytes}M",
-        gpus_per_node=resources.gpus or None,
-        time=minutes,
+        cpus_per_task=args.cpus,
+        mem=f"{args.memory}M",
+        gpus_per_node=args.gpus or None,
+        time=args.time,
         partition=args.partition,
-        array_parallelism=resources.at_once or len(tasks),
+        array_parallelism=args.workers or len(runs),
         signal_delay_s=warning_seconds,
         stderr_to_stdout=True,
         wckey=None,
@@ -148,19 +138,18 @@ def submit(tasks: list[Task], folder: Path, args: argparse.Namespace, resources:
             # From Slurm 22.05 to 23.02, srun does not inherit --cpus-per-task, and binds the run to one core.
             'export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',
         ],
-        additional_parameters={"requeue": True, **dict(args.sbatch or [])},
+        additional_parameters={"requeue": True, **dict(args.sbatch)},
     )
+    threads = {"OMP_NUM_THREADS": str(args.cpus)}
+    tasks = [Task(run.words(args.cpus), run.log, run.variables | threads, save_seconds) for run in runs]
     try:
-        with executor.batch():
-            jobs = [executor.submit(replace(task, save_seconds=save_seconds)) for task in tasks]
+        jobs = executor.submit_array(tasks)
     except submitit.core.utils.FailedJobError as error:
         raise ToolError(f"Slurm refused the job. Check the cluster flags. {str(error).strip()}") from error
     return [job.job_id for job in jobs]
 
 
-def launch(
-    runs: list[PlannedRun], args: argparse.Namespace, resources: Resources, variables: Variables
-) -> list[RunStatus]:
+def launch(runs: list[PlannedRun], args: Flags) -> list[RunStatus]:
     """Submit the runs that are neither finished nor queued, and print the state of all."""
     folder = (args.out_dir / "slurm").absolute()
     if "%" in str(folder):
@@ -170,9 +159,6 @@ def launch(
     with contextlib.nullcontext() if args.dry_run else locked(folder / ".lock", wait=True):
         queue = queued_jobs()  # first: a job that ends in between then shows as finished, not as missing
         statuses = [RunStatus(run, queue.get(job_id(run), "missing")) for run in runs]
-        for status in statuses:
-            if status.run.finished:
-                status.judge_result()
         missing = [status for status in statuses if status.state == "missing"]
         notes = []
         for status in missing:
@@ -181,15 +167,10 @@ def launch(
         if len(missing) > MAX_ARRAY:
             notes.append(f"An array holds {MAX_ARRAY} runs. The same command submits the rest.")
         if missing and not args.dry_run:
-            batch = missing[:MAX_ARRAY]
-            tasks = [make_task(status.run, resources.cpus, variables(status.run)) for status in batch]
-            for status, number in zip(batch, submit(tasks, folder, args, resources)):
+            for status, number in zip(missing, submit([each.run for each in missing[:MAX_ARRAY]], folder, args)):
                 status.state = "submitted"
                 status.run.dir.mkdir(parents=True, exist_ok=True)
                 (status.run.dir / RECORD).write_text(json.dumps({"job_id": number}))
-    table = Table([*COLUMNS, "job"])
-    for status in statuses:
-        status.refresh()
-        table.rows.append([*status.row(), job_id(status.run)])
+    table = Table([*COLUMNS, "job"], [[*status.row(), job_id(status.run)] for status in statuses])
     print("\n" + table.markdown(), *notes, sep="\n")
     return statuses

@@ -2,10 +2,10 @@
 
 import os
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 
 from benchmark.common.commands import Command
+from benchmark.run.flags import Flags
 from benchmark.run.plan import PlannedRun
 
 
@@ -19,13 +19,16 @@ def wandb_is_set_up() -> bool:
         return False
 
 
-def settle_tracking(track: bool | None, commands: list[Command], is_set_up: Callable[[], bool], if_not: str) -> str:
+def settle_tracking(args: Flags, commands: list[Command]) -> str:
     """Add the --track flag that the runs need, and return a line that says where the logs go."""
-    if track is None and commands[0].mentions("--track"):
+    if args.track is not None:
+        track, reason = args.track, "--track is off"
+    elif commands[0].mentions("--track"):
         return "W&B: as the command's --track says."
-    reason = "--track is off"
-    if track is None:
-        track, reason = is_set_up(), if_not
+    elif args.launcher == "kubernetes":  # this machine's login is of no use to a pod
+        track, reason = bool(args.wandb_secret), "there is no --wandb-secret"
+    else:
+        track, reason = wandb_is_set_up(), "W&B is not set up: run `wandb login`"
     for command in commands:
         command.flags = [*command.flags, f"--track={track}"]
     return "Logging to W&B, each run under its experiment's group." if track else f"Logs stay local ({reason})."

@@ -1,1 +1,1 @@
-"""The parts of benchmark.speed: the peers that a script is timed against, and the measurements."""
+"""benchmark.speed: steps per second, and races to a score."""

@@ -1,1 +1,1 @@
-"""The parts of benchmark.tune: the search space and the Optuna study."""
+"""benchmark.tune: the search space, the study, and the confirmation of its winner."""

@@ -3,57 +3,71 @@
 The best trial's score is flattered by being the best of many. Fresh seeds tell what it is worth.
 """
 
+import shlex
 import statistics
 from dataclasses import replace
 from pathlib import Path
 
+from benchmark.common.cli import FAILED
+from benchmark.common.commands import Command
+from benchmark.common.processes import signal_status
 from benchmark.common.run_directories import digest, read_run
-from benchmark.common.tables import MeanAndStd, Table
+from benchmark.common.tables import Entry, MeanAndStd, Table
 from benchmark.report.references import Reference
 from benchmark.run.plan import PlannedRun
+from benchmark.run.sweep import sweep
+from benchmark.run.workers import Workers
 
-FinalRuns = dict[str, list[PlannedRun]]  # by setting: "defaults" or "winner"
+
+def score_columns(runs: list[PlannedRun], references: dict[str, Reference], seeds: range) -> list[Entry]:
+    """The returns on each environment, and the normalised scores of the seeds that have a return on all of them."""
+    usable = [run for run in runs if run.finished and not run.fault()]
+    returns = {(run.env_id, run.seed): read_run(run.dir).train_return for run in usable}
+    means = []
+    for seed in seeds:
+        scores = [
+            scale.normalise(x) for env, scale in references.items() if (x := returns.get((env, seed))) is not None
+        ]
+        means.append(statistics.mean(scores) if len(scores) == len(references) else None)
+    return [*(MeanAndStd([returns.get((env, seed)) for seed in seeds]) for env in references), MeanAndStd(means)]
 
 
-def plan_final_runs(trial_runs: list[PlannedRun], winning_flags: list[str], seeds: range, out_dir: Path) -> FinalRuns:
-    """Also freezes their scripts."""
-    one_per_environment = {run.env_id: run for run in trial_runs}.values()
-    settings = [("defaults", [], "defaults"), ("winner", winning_flags, f"winner-{digest(winning_flags)}")]
-    final_runs: FinalRuns = {}
-    for name, flags, folder in settings:
-        final_runs[name] = []
-        for template in one_per_environment:
-            run = template.with_flags([*flags, f"--exp-name={name}"], out_dir / "final" / folder)
+def command_to_type(command: Command, flags: list[str]) -> str:
+    script = command.script.relative_to(Path.cwd()) if command.script.is_relative_to(Path.cwd()) else command.script
+    return shlex.join([*command.portable_launcher, str(script), *command.flags, *flags])
+
+
+def confirm(
+    winner: list[str],
+    templates: list[PlannedRun],
+    references: dict[str, Reference],
+    seeds: range,
+    workers: Workers,
+    folder: Path,
+) -> int:
+    """`templates` has a run for each environment. Returns the exit status."""
+    settings: dict[str, list[PlannedRun]] = {}
+    for name, flags, place in [("defaults", [], "defaults"), ("winner", winner, f"winner-{digest(winner)}")]:
+        runs = [template.with_flags([*flags, f"--exp-name={name}"], folder / place) for template in templates]
+        for run in runs:
             run.command.freeze(run.experiment_dir)
-            final_runs[name] += [replace(run, seed=seed) for seed in seeds]
-    return final_runs
+        settings[name] = [replace(run, seed=seed) for run in runs for seed in seeds]
+    print(f"\nRunning the winner and the defaults on seeds 1 to {seeds[-1]} ...", flush=True)
+    failed = [status for status in sweep(settings["defaults"] + settings["winner"], workers) if status.error]
+    if workers.signals:
+        return signal_status(workers.signals[0])
 
-
-def usable_return(run: PlannedRun) -> float | None:
-    return read_run(run.dir).train_return if run.finished and not run.fault() else None
-
-
-def final_table(final_runs: FinalRuns, references: dict[str, Reference], seeds: range) -> Table:
     table = Table(
         ["setting", *references, "normalised score"],
-        caption=f"Training return on seeds {seeds[0]} to {seeds[-1]}, which the search never saw: mean ± deviation.",
+        [[name, *score_columns(runs, references, seeds)] for name, runs in settings.items()],
+        f"Training return on seeds 1 to {seeds[-1]}, which the search never saw: mean ± deviation.",
     )
-    for name, runs in final_runs.items():
-        returns = {(run.env_id, run.seed): usable_return(run) for run in runs}
-        by_environment = [MeanAndStd([returns[env_id, seed] for seed in seeds]) for env_id in references]
-        by_seed = [normalised_score(returns, references, seed) for seed in seeds]
-        table.rows.append([name, *by_environment, MeanAndStd(by_seed)])
-    return table
-
-
-def normalised_score(
-    returns: dict[tuple[str, int], float | None], references: dict[str, Reference], seed: int
-) -> float | None:
-    """One seed's mean over the environments. None if it lacks a return on any."""
-    scores = []
-    for env_id, reference in references.items():
-        train_return = returns[env_id, seed]
-        if train_return is None:
-            return None
-        scores.append(reference.normalise(train_return))
-    return statistics.mean(scores)
+    print("\n" + table.markdown())
+    for status in failed:
+        print(f"FAILED {status.run.dir}: {status.error}")
+    print(
+        "To train with the winner:",
+        *dict.fromkeys(command_to_type(run.command, winner) for run in templates),
+        sep="\n  ",
+    )
+    return FAILED if failed else 0

@@ -1,5 +1,6 @@
 """The search space as it is typed: FLAG=LOW:HIGH, FLAG=LOW:HIGH:log or FLAG=A,B,C."""
 
+import difflib
 import json
 import math
 import re
@@ -16,6 +17,7 @@ class Range(NamedTuple):
     low: float
     high: float
     log: bool
+    whole: bool = False  # only whole numbers
 
 
 Space = dict[str, Range | list[str]]  # by the flag's name in Args. Choices stay text, for the script to parse.
@@ -73,19 +75,32 @@ def round_within(span: Range, value: float) -> float:
     return min(max(rounded, span.low), span.high)
 
 
-def suggest(trial: Any, space: Space, whole: set[str]) -> dict[str, str]:
-    """An Optuna trial's values, as text. `whole` names the flags that take whole numbers."""
-    values = {}
+def fit_to_script(space: Space, defaults: dict[str, Any], script: str) -> Space:
+    """Check the names. A range is of whole numbers if its ends and the flag's default are."""
+    fitted: Space = {}
+    for name, span in space.items():
+        flag = name.replace("_", "-")
+        if name not in defaults:
+            similar = difflib.get_close_matches(name, defaults, n=1)
+            hint = f" Did you mean {similar[0].replace('_', '-')}?" if similar else ""
+            raise ToolError(f"{script} has no hyperparameter {flag}.{hint}")
+        if isinstance(span, Range):
+            if isinstance(defaults[name], bool | str | dict | list):
+                raise ToolError(f"{flag} is not a number. Give it choices, as FLAG=A,B,C.")
+            span = span._replace(whole=isinstance(defaults[name], int) and span.low % 1 == span.high % 1 == 0)
+        fitted[name] = span
+    return fitted
+
+
+def suggest(trial: Any, space: Space) -> list[str]:
+    """An Optuna trial's values, as flags."""
+    flags = []
     for name, span in space.items():
         if not isinstance(span, Range):
-            values[name] = trial.suggest_categorical(name, span)
-        elif name in whole:
-            values[name] = str(trial.suggest_int(name, int(span.low), int(span.high), log=span.log))
+            value = trial.suggest_categorical(name, span)
+        elif span.whole:
+            value = trial.suggest_int(name, int(span.low), int(span.high), log=span.log)
         else:
-            value = trial.suggest_float(name, span.low, span.high, log=span.log)
-            values[name] = repr(round_within(span, value))
-    return values
-
-
-def as_flags(values: dict[str, str]) -> list[str]:
-    return [f"{as_flag(name)}={value}" for name, value in values.items()]
+            value = round_within(span, trial.suggest_float(name, span.low, span.high, log=span.log))
+        flags.append(f"{as_flag(name)}={value}")
+    return flags

@@ -1,11 +1,10 @@
 """An Optuna study whose trials are sets of training runs, pruned from their logs while they train."""
 
-import contextlib
 import json
+import shlex
 import sqlite3
 import statistics
-import time
-from collections.abc import Generator, Iterator
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from benchmark.common.cli import ToolError
-from benchmark.common.locks import in_use
 from benchmark.common.machine import Slot
-from benchmark.common.processes import Child, stop_all
 from benchmark.common.run_directories import (
     EPISODES,
     RETURN,
@@ -30,15 +27,12 @@ from benchmark.common.run_directories import (
 )
 from benchmark.report.references import Reference
 from benchmark.run.plan import PlannedRun
-from benchmark.tune.search_space import Space, as_flags, suggest
+from benchmark.run.workers import Workers
+from benchmark.tune.search_space import Space, suggest
 
 STAGES = 4  # a run is compared with other trials' after each quarter
 UNPRUNED_TRIALS = 4  # must be complete before any is pruned
 ENDED = (TrialState.COMPLETE, TrialState.PRUNED)
-POLL_SECONDS = 0.3
-
-# A trial in progress. It yields whenever it has to wait, so that one thread can tend several, and returns its score.
-TrialSteps = Generator[None, None, float]
 
 
 class TrialError(Exception):
@@ -83,146 +77,95 @@ class BelowMedianPruner(optuna.pruners.BasePruner):
         return bool(others) and trial.intermediate_values[step] < statistics.median(others)
 
 
-def open_storage(path: Path) -> optuna.storages.RDBStorage:
-    """The path stays out of the URL, since SQLAlchemy 2.0 and 2.1 disagree on how it would be quoted there."""
-    file = path.absolute()
-    engine = {"creator": lambda: sqlite3.connect(file, check_same_thread=False)}
-    return optuna.storages.RDBStorage("sqlite:///unused", engine_kwargs=engine)
-
-
-@dataclass
-class TrialScore:
-    """The mean normalised score of a trial's runs, as the pruner sees it grow. A run that has not begun counts as 0."""
-
-    trial: optuna.Trial
-    run_count: int
-    finished_total: float = 0.0
-    stages_passed: int = 0  # by all its runs together
-
-    def report_stage(self, score: float | None) -> None:
-        """`score` is the current run's in its next stage. Raises if the trial is to be pruned."""
-        self.stages_passed += 1
-        if score is not None:
-            self.trial.report((self.finished_total + score) / self.run_count, step=self.stages_passed)
-            if self.trial.should_prune() and self.stages_passed < self.run_count * STAGES:
-                raise optuna.TrialPruned
-
-    def follow(self, run_dir: Path, reference: Reference) -> None:
-        """Report the stages that the current run has passed since the last call."""
-        for mean_return in stage_returns(run_dir)[self.stages_passed % STAGES :]:
-            self.report_stage(None if mean_return is None else reference.normalise(mean_return))
-
-    def finish_run(self, score: float) -> None:
-        while self.stages_passed % STAGES < STAGES - 1:  # those that its log does not show
-            self.report_stage(None)
-        self.report_stage(score)
-        self.finished_total += score
-
-
-def advance(study: optuna.Study, trial: optuna.Trial, steps: TrialSteps) -> FrozenTrial | None:
-    """Let a trial go on until it has to wait. If it ends instead, tell the study how, and return its record."""
+def open_study(path: Path, settings: dict[str, Any]) -> optuna.Study:
+    """Create or continue the study. Trials that were cut short are queued again, and their runs resume."""
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        next(steps)
-    except StopIteration as end:
-        return study.tell(trial, end.value)
-    except optuna.TrialPruned:
-        return study.tell(trial, state=TrialState.PRUNED)
-    except (TrialError, UnusableRunError) as error:
-        # The sampler would learn nothing from a failed trial, and keep trying its like.
-        trial.set_user_attr("error", str(error))
-        return study.tell(trial, state=TrialState.PRUNED)
-    return None
+        # The path stays out of the URL, since SQLAlchemy 2.0 and 2.1 disagree on how it would be quoted there.
+        engine = {"creator": lambda: sqlite3.connect(path, check_same_thread=False, timeout=60)}
+        storage = optuna.storages.RDBStorage("sqlite:///unused", engine_kwargs=engine)
+        study = optuna.create_study(storage=storage, study_name="tune", direction="maximize", load_if_exists=True)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise ToolError(f"cannot open {path} ({cause}). Restore a copy, or pass another --out-dir.") from error
+    stored = study.user_attrs.get("settings")
+    settings = json.loads(json.dumps(settings))  # as they will be stored, with lists for tuples
+    if stored and (changed := [name for name in settings if stored.get(name) != settings[name]]):
+        raise ToolError(
+            f"{path} is another study: its {changed[0]} was {stored.get(changed[0])}, and is now "
+            f"{settings[changed[0]]}. Undo that to continue it, or pass another --out-dir."
+        )
+    study.set_user_attr("settings", settings)
+    for trial in study.get_trials(states=[TrialState.RUNNING]):
+        study.enqueue_trial(trial.params or trial.system_attrs.get("fixed_params", {}))
+        study.tell(trial.number, state=TrialState.FAIL)
+    study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))  # the same seed would repeat old trials
+    study.pruner = BelowMedianPruner()
+    return study
+
+
+def describe(trial: FrozenTrial) -> str:
+    outcome = f"score {trial.value:.3f}" if trial.state == TrialState.COMPLETE else "pruned"
+    if "error" in trial.user_attrs:
+        outcome = f"failed ({trial.user_attrs['error']})"
+    return f"trial {trial.number}: {outcome} | {shlex.join(trial.user_attrs['flags'])}"
 
 
 @dataclass
 class Search:
+    study: optuna.Study
     runs: list[PlannedRun]  # of one trial, before its values are added
     space: Space
-    whole: set[str]  # the flags that take whole numbers
     references: dict[str, Reference]
     out_dir: Path
-    children: list[Child] = field(default_factory=list)
+    workers: Workers
+    asking: threading.Lock = field(default_factory=threading.Lock)  # SQLite would hand a queued trial to two threads
 
-    def open(self, settings: dict[str, Any]) -> optuna.Study:
-        """Create or continue the study. Trials that were cut short are queued again, and their runs resume."""
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        path = self.out_dir / "study.db"
-        try:
-            storage = open_storage(path)
-            study = optuna.create_study(storage=storage, study_name="tune", direction="maximize", load_if_exists=True)
-        except Exception as error:
-            cause = str(error).partition("\n")[0]
-            raise ToolError(f"cannot open {path} ({cause}). Restore a copy, or pass another --out-dir.") from error
-        stored = study.user_attrs.get("settings")
-        settings = json.loads(json.dumps(settings))  # as they will be stored, with lists for tuples
-        if stored and (changed := [name for name in settings if stored.get(name) != settings[name]]):
-            raise ToolError(
-                f"{path} is another study: its {changed[0]} was {stored.get(changed[0])}, and is now "
-                f"{settings[changed[0]]}. Undo that to continue it, or pass another --out-dir."
-            )
-        study.set_user_attr("settings", settings)
-        for trial in study.get_trials(states=[TrialState.RUNNING]):
-            study.enqueue_trial(trial.params or trial.system_attrs.get("fixed_params", {}))
-            study.tell(trial.number, state=TrialState.FAIL)
-        study.sampler = optuna.samplers.TPESampler(seed=len(study.trials))  # the same seed would repeat old trials
-        study.pruner = BelowMedianPruner()
-        return study
-
-    def train(self, run: PlannedRun, slot: Slot) -> Generator[None, None, None]:
-        """Yields while the run goes on. Closing the generator stops the run."""
-        while in_use(run.dir):
-            yield
-        if run.finished:
-            return
-        run.command.freeze(run.experiment_dir)
-        child = Child(run.words(slot.threads, "--eval-episodes=0"), run.log, run.command.variables | slot.variables)
-        self.children.append(child)
-        try:
-            while child.process.poll() is None:
-                yield
-        finally:
-            stop_all([child])
-            self.children.remove(child)
-        if child.process.returncode:
-            raise TrialError(child.error())
-
-    def run_trial(self, trial: optuna.Trial, slot: Slot) -> TrialSteps:
-        flags = as_flags(suggest(trial, self.space, self.whole))
+    def run_trial(self, _: int, slot: Slot) -> None:
+        """One that a signal cuts short stays RUNNING."""
+        with self.asking:
+            trial = self.study.ask()
+            flags = suggest(trial, self.space)
         trial.set_user_attr("flags", flags)
-        score = TrialScore(trial, run_count=len(self.runs))
-        for template in self.runs:
-            run = template.with_flags(flags, self.out_dir / "trials" / digest(flags))
-            reference = self.references[run.env_id]
-            with contextlib.closing(self.train(run, slot)) as training:
-                for _ in training:
-                    check_same_environment(run)
-                    score.follow(run.dir, reference)
-                    yield
-            check_same_environment(run)
-            score.follow(run.dir, reference)
-            train_return = read_run(run.dir).train_return
-            if train_return is None:
-                raise TrialError(f"no episode of {run.env_id} ended in the last tenth of training")
-            score.finish_run(reference.normalise(train_return))
-        return score.finished_total / len(self.runs)
-
-    def optimise(
-        self, study: optuna.Study, trials: int, slots: list[Slot], signals: list[int]
-    ) -> Iterator[FrozenTrial]:
-        """Yield each trial as it ends, until `trials` have or `signals` gets an entry."""
-        left = trials - len(study.get_trials(states=ENDED))
-        running: dict[int, tuple[optuna.Trial, TrialSteps]] = {}  # by the index of the slot
+        runs = [run.with_flags(flags, self.out_dir / "trials" / digest(flags)) for run in self.runs]
         try:
-            while (left > 0 or running) and not signals:
-                for index, slot in enumerate(slots):
-                    if index not in running and left > 0:
-                        left -= 1
-                        trial = study.ask()
-                        running[index] = trial, self.run_trial(trial, slot)
-                for index, (trial, steps) in list(running.items()):
-                    if ended := advance(study, trial, steps):
-                        del running[index]
-                        yield ended
-                time.sleep(POLL_SECONDS)
-        finally:
-            stop_all(self.children)
+            scores: list[float] = []
+            for run in runs:
+                scores.append(self.score_run(run, slot, trial, scores))
+            ended = self.study.tell(trial, statistics.fmean(scores))
+        except (optuna.TrialPruned, TrialError, UnusableRunError) as error:
+            if not isinstance(error, optuna.TrialPruned):
+                trial.set_user_attr("error", str(error))
+            # The sampler would learn nothing from a trial in the state FAIL, and keep trying its like.
+            ended = self.study.tell(trial, state=TrialState.PRUNED)
+        print(f"{describe(ended)}\n", end="", flush=True)
+
+    def score_run(self, run: PlannedRun, slot: Slot, trial: optuna.Trial, earlier: list[float]) -> float:
+        """Train it, and after each stage report the trial's mean score so far. A run that has not begun counts as 0."""
+        normalise = self.references[run.env_id].normalise
+        reported: set[int] = set()
+
+        def report(stage: int, mean_return: float | None) -> None:
+            step = len(earlier) * STAGES + stage
+            if mean_return is not None and stage not in reported:
+                reported.add(stage)
+                trial.report((sum(earlier) + normalise(mean_return)) / len(self.runs), step)
+                if trial.should_prune() and step < len(self.runs) * STAGES:
+                    raise optuna.TrialPruned
+
+        def follow(_: str = "") -> None:
+            check_same_environment(run)
+            for stage, mean_return in enumerate(stage_returns(run.dir), 1):
+                report(stage, mean_return)
+
+        run.command.freeze(run.experiment_dir)
+        error = self.workers.train(run, slot, follow, "--eval-episodes=0")
+        check_same_environment(run)
+        if error:
+            raise TrialError(error)
+        follow()
+        train_return = read_run(run.dir).train_return
+        if train_return is None:
+            raise TrialError(f"no episode of {run.env_id} ended in the last tenth of training")
+        report(STAGES, train_return)
+        return normalise(train_return)

@@ -16,12 +16,10 @@ from hypothesis import strategies as st
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import EPISODES, RETURN, read_args
 from benchmark.speed import __main__ as speed
-from benchmark.speed.contenders import RACERS
 from benchmark.speed.peers import __main__ as peers
 from benchmark.speed.peers import published
 from benchmark.speed.peers.workload import Workload
-from benchmark.speed.race import Finish, GrowingLog, TrainingReturn, run_to_score
-from benchmark.speed.race_tables import race_table
+from benchmark.speed.race import Finish, TrainingReturn, race_table, run_to_score
 
 
 def test_rows_count_for_as_many_episodes_as_they_hold():
@@ -58,15 +56,6 @@ def test_the_same_learner_takes_as_long_with_any_number_of_environments(num_envs
     assert statistics.fmean(delays) == pytest.approx(64)
 
 
-def test_a_row_is_read_once_and_only_when_it_is_whole():
-    log = GrowingLog(Path("metrics.jsonl"))
-    assert list(log.new_rows()) == []
-    log.path.write_text('{"a": 1}\n{"a": 2')
-    assert list(log.new_rows()) == [{"a": 1}]
-    log.path.write_text('{"a": 1}\n{"a": 23}\n')
-    assert list(log.new_rows()) == [{"a": 23}]
-
-
 # Row i has 64 episodes with a return of i x the seed x GAIN. ENDING is what it does after five rows.
 FAKE = """
 import json, os, pathlib, signal, sys, time
@@ -76,7 +65,11 @@ run, seed = pathlib.Path(flags["run-dir"]), int(flags.get("seed", 1))
 args = dict(num_envs=64, seed=seed, env_id=flags.get("env-id"))
 (run / "config.json").write_text(json.dumps(dict(args=args, device="cpu", threads=1, pid=os.getpid())))
 log = [{"global_step": 100 * i, "charts/episodes": 64, "charts/episodic_return": i * seed * GAIN} for i in range(1, 6)]
-(run / "metrics.jsonl").write_text("".join(json.dumps(row) + "\\n" for row in log))
+text = "".join(json.dumps(row) + "\\n" for row in log)
+with (run / "metrics.jsonl").open("w") as file:  # in two parts, of which the first ends within a row
+    print(text[:150], end="", file=file, flush=True)
+    time.sleep(0.05)
+    file.write(text[150:])
 if flags.get("total-timesteps") != "1":
     ENDING
 """
@@ -156,8 +149,7 @@ def test_what_a_race_refuses(words, message):
 
 @pytest.mark.parametrize(("env_id", "sb3"), [("HalfCheetah-v4", "sb3"), ("Humanoid-v4", "sb3-envpool")])
 def test_stable_baselines3_races_on_envpool_where_gymnasiums_task_differs(env_id, sb3):
-    args, _ = speed.parse_args(["--env-id", env_id, "--to-score", "0"])
-    assert speed.installed_contenders(args) == ["script", "rl_games", sb3]
+    assert speed.installed_contenders(speed.Flags(env_id=env_id, to_score=0)) == ["script", "rl_games", sb3]
 
 
 def times_and_speed_ups(ours, theirs):
@@ -212,10 +204,11 @@ def train_peer(name, seed=1, **env_kwargs):
     args = dict(env_id="Hopper-v4", env_kwargs=env_kwargs, seed=seed, num_envs=5, cuda=False)
     (run / "config.json").write_text(json.dumps(dict(args=args, threads=1)))
     (run / "script.py").write_text("TRAITS = {}")
-    peers.PEERS[RACERS[name].peer](Workload(run, 1, out_dir))
+    peers.PEERS[f"race:{name}"](Workload(run, 1, out_dir))
     return out_dir
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "num_envs", "episodes"),
@@ -230,7 +223,7 @@ def test_peers_log_raw_returns(name, num_envs, episodes):
     assert read_args(out_dir) == {"num_envs": num_envs}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["rl_games", "sb3", "sb3-envpool"])
 def test_the_races_seed_fixes_a_peers_run(name):

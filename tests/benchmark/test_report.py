@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -25,6 +26,10 @@ from benchmark.report.scores import collect_scores
 def read_csv(path):
     with Path(path).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
+
+
+def svg_texts(path):
+    return [node.text for node in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
 
 
 @pytest.fixture
@@ -48,8 +53,10 @@ def test_tables_and_figures(capsys):
     for text in (printed, Path("runs/scores.md").read_text(encoding="utf-8")):
         assert "2000 ± 1000" in text and "standard deviation" in text and "mean of 10 seeds, -v3 tasks" in text
     assert "want of a reference (--reference ID LOW HIGH): Pendulum-v1" in printed
-    assert r"Hopper-v4 & my\_ppo & 3 & 1000 & 2000 $\pm$ 1000" in Path("runs/scores.tex").read_text()
+    assert r"Hopper-v4 & my\_ppo & 3 & 1000 & 2000 $\pm$ 1000" in " ".join(Path("runs/scores.tex").read_text().split())
+    assert "over 2 to 3 seeds, each averaged in 50 bins" in Path("runs/curves.txt").read_text("utf-8")
     for name in ("curves_steps", "curves_time"):
+        assert [text for text in svg_texts(f"runs/{name}.svg") if "_" in text or "seeds" in text] == ["my_ppo"]
         assert Path(f"runs/{name}.pdf").read_bytes().startswith(b"%PDF")
         pixels = np.array(Image.open(f"runs/{name}.png").convert("RGB"))
         assert (pixels == (0x00, 0x72, 0xB2)).all(-1).sum() > 1000
@@ -62,7 +69,6 @@ def test_the_line_is_the_mean_and_the_band_one_deviation(against_time, end):
     x, y = figure.axes[0].lines[0].get_data()
     assert (x[0], x[-1]) == (end / 10, end) and y == pytest.approx(2000 * x / end)
     assert figure.axes[0].collections[0].get_paths()[0].vertices[:, 1].max() == pytest.approx(3000)
-    assert "over 3 seeds, each averaged in 50 bins" in figure.legends[0].get_title().get_text()
 
 
 def test_adding_an_experiment_changes_no_other_number(no_figures):
@@ -101,7 +107,7 @@ def test_another_metric_weighs_rows_by_their_episodes(no_figures):
         ("result.json", '{"global_st', "result.json is missing or damaged"),
         ("result.json", '{"global_step": 1, "wall_time": 1, "train_return": NaN, "eval_returns": []}', "result.json"),
         ("config.json", "[]", "config.json is missing or damaged"),
-        ("config.json", '{"format": 2}', "needs a newer BriskRL"),
+        ("config.json", '{"format": 3}', "needs a newer BriskRL"),
         ("script.py", None, "script.py is missing"),
         ("metrics.jsonl", "", "metrics.jsonl is damaged: it stops at step 0 of 1,000"),
         ("metrics.jsonl", '{"global_step": 400, "wall_time": 1}\n{"glo', "stops at step 400 of 1,000"),
@@ -135,7 +141,7 @@ def test_a_log_cut_anywhere_gives_its_whole_rows(cut):
 
 def test_experiments_are_told_apart_by_flags_and_source_but_not_by_device():
     write_run("runs/a", 1, cuda=True)
-    write_run("runs/b", 2, seed=2, cuda=False)
+    write_run("runs/b", 2, seed=2, cuda=False, eval_every=100, config={"format": 1})
     write_run("runs/c", 3, gamma=0.9)
     write_run("runs/d", 4, exp_name="fork")
     write_run("runs/e", 5, exp_name="fork", source="# edited")
@@ -156,8 +162,9 @@ def test_a_seed_counts_once():
     ("change", "warning"),
     [
         (dict(total_timesteps=2000), "mixes budgets: 1000 steps; 2000 steps"),
-        (dict(backend="gymnasium"), "mixes protocols"),
+        (dict(config={"backend": "gymnasium"}), "mixes protocols"),
         (dict(env_kwargs={"repeat_action_probability": 0.25}), "mixes protocols"),
+        (dict(eval_env_kwargs={"level": 2}), "mixes protocols"),
     ],
 )
 def test_mixtures_get_a_warning(change, warning):
@@ -185,6 +192,7 @@ def test_names_stay_text():
     assert r"=1+1 \textbar{} \$\textbackslash{}bad\_50\%\$" in Path("runs/scores.tex").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes")
 def test_a_closed_pipe_is_not_blamed_on_the_disk():
     write_run("runs/one")
@@ -228,13 +236,85 @@ def test_the_legend_shows_names_as_they_are():
     assert [text.get_text() for text in legend.get_texts()] == ["__base__", "a&amp;b"]
 
 
+def test_the_users_labels_and_order_hold_in_every_table_and_figure():
+    for name, score in (("a", 1), ("b", 2), ("c", 3)):
+        write_experiment(name, {"Hopper-v4": [score], "Ant-v4": [score] if name != "c" else []})
+    names = ["--label", "runs/b", "Ours $1", "--label", "a", "Base", "--title", "Ant-v4", "Quadruped"]
+    report.main(["runs", *names, "--order", "c", "Base", "--ylabel", "Metres"])
+    order = ["c", "Base", "Ours $1"]
+    assert [row["experiment"] for row in read_csv("runs/scores.csv")] == order[1:] + order
+    assert [row["experiment"] for row in read_csv("runs/iqm.csv")] == order
+    assert [row["improves on"] for row in read_csv("runs/improvement.csv")] == ["c", "c", "Base"]
+    texts = svg_texts("runs/curves_steps.svg")
+    assert texts[-3:] == order and {"Quadruped", "Hopper-v4", "Metres"} <= {*texts}
+
+
 @pytest.mark.parametrize(
-    ("task", "title"),
+    ("words", "message"),
     [
-        ("reach:Reach-v0", "reach:Reach-v0"),
-        ("benchmark.example_envs:PendulumNoVelocity-v0", "benchmark.example_envs:\nPendulumNoVelocity-v0"),
-        (40 * "x", 30 * "x" + "\n" + 10 * "x"),
+        ("runs --label z Z", "'z' is neither an experiment nor the folder of one. The experiments are:\n  a\n  b"),
+        ("runs --order runs", "'runs' is neither"),
+        ("runs --label a b", "two experiments would be called 'b'"),
+        ("runs --title Ant-v4 Ant", "the environments are: Hopper-v4"),
+        ("runs --reference Hopper-v4 1 1", "two different numbers"),
+        ("runs --metric eval/episodic_return", "(?s)no finished run.*Train with --eval-every"),
+        ("--order a runs", "before the flags"),
     ],
 )
-def test_a_long_title_breaks_after_its_module(task, title):
-    assert plots.wrap_title(task) == title
+def test_a_refusal_writes_nothing(words, message):
+    for name in "ab":
+        write_experiment(name, {"Hopper-v4": [1]})
+    with pytest.raises(ToolError, match=message):
+        report.main(words.split())
+    assert sorted(path.name for path in Path("runs").iterdir()) == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("words", "probability"),
+    [
+        ("--metric eval/success_rate", "1.000"),
+        ("--metric eval/success_rate --lower-is-better", "0.000"),
+        ("--metric info/cost", "1.000"),
+        ("--metric info/cost --no-lower-is-better", "0.000"),
+    ],
+)
+def test_which_way_is_better(words, probability, no_figures):
+    write_run("runs/a", exp_name="a", evaluations={1000: 0.2})
+    write_run("runs/b", exp_name="b", evaluations={1000: 0.7})
+    report.main(["runs", *words.split()])
+    [row] = read_csv(*Path("runs").glob("improvement_*.csv"))
+    assert (row["experiment"], row["probability"]) == ("b", probability)
+
+
+def test_evaluations_in_the_log_make_a_curve_and_the_last_is_the_score():
+    for seed, rate in ((1, 0.5), (2, 0.7)):
+        write_run(f"runs/{seed}", seed=seed, evaluations={400: 0.1, 800: rate})
+    scores, notes = collect("eval/episodic_return")
+    assert [score.value for score in scores["Hopper-v4", "ppo"]] == [5, 7] and not notes
+    x, y = plots.draw(scores, "eval/episodic_return", against_time=False).axes[0].lines[0].get_data()
+    assert (x.tolist(), y.tolist()) == ([400, 800], [1, 6])
+
+
+def test_evaluations_on_another_task_are_not_compared():
+    write_run("runs/easy", evaluations={1000: 0.9})
+    write_run("runs/full", evaluations={1000: 0.2}, eval_env_kwargs={"level": 9})
+    tasks = [task for task, _ in collect("eval/success_rate")[0]]
+    assert sorted(tasks) == ['Hopper-v4 (deterministic with {"level": 9})', "Hopper-v4 (deterministic)"]
+
+
+@pytest.mark.parametrize(("third_stop", "reached", "steps"), [(None, "2 of 3", "300.0"), (900, "3 of 3", "500.0")])
+def test_a_run_that_reached_its_target_counts_and_cuts_no_curve_short(third_stop, reached, steps, no_figures):
+    for seed, stop in enumerate([200, 400, third_stop], 1):
+        rates = dict.fromkeys(range(100, 1001, 100), 0.3) | {stop: 0.9}
+        write_run(f"runs/{seed}", seed=seed, evaluations=rates, stop_at=stop, stop_at_success=0.9)
+    report.main(["runs"])
+    [row] = read_csv("runs/scores.csv")
+    assert (row["seeds"], row["reached target"], row["steps to target"]) == ("3", reached, steps)
+    assert [row["stopped_early"] for row in read_csv("runs/seeds.csv")] == ["True", "True", str(bool(third_stop))]
+
+    scores, notes = collect("eval/success_rate")
+    line, stars = plots.draw(scores, "eval/success_rate", against_time=False).axes[0].lines
+    curve = dict(zip(*line.get_data()))
+    assert not notes and max(curve) == (third_stop or 1000)
+    assert [curve[step] for step in (100, 300, 800)] == pytest.approx([0.3, 0.5, 0.7])
+    assert list(stars.get_xdata()) == [200, 400, 900][: 3 if third_stop else 2]

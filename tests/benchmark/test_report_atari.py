@@ -3,10 +3,10 @@
 import csv
 from pathlib import Path
 
+import envpool
 import pytest
 from fake_runs import write_experiment, write_run
 
-from algos import ppo_atari
 from benchmark.report import __main__ as report
 from benchmark.report import plots
 from benchmark.report.atari import RANDOM_AND_HUMAN, atari_game
@@ -91,4 +91,4 @@ def test_other_tasks_have_no_human_score(args):
 
 def test_the_games_are_spelled_as_envpool_spells_them():
     assert len(RANDOM_AND_HUMAN) == 57 and all(random < human for random, human in RANDOM_AND_HUMAN.values())
-    assert {f"{game}-v5" for game in RANDOM_AND_HUMAN} <= {*ppo_atari.import_envpool().list_all_envs()}
+    assert {f"{game}-v5" for game in RANDOM_AND_HUMAN} <= {*envpool.list_all_envs()}

@@ -17,16 +17,20 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from benchmark.common.cli import ToolError
-from benchmark.common.commands import Command, candidate_commands, parse_command
+from benchmark.common.commands import parse_command
 from benchmark.common.machine import divide
 from benchmark.common.processes import last_error
-from benchmark.common.run_directories import FinishedRun, digest, source_digest
+from benchmark.report import __main__ as report
 from benchmark.run import __main__ as run
-from benchmark.run import local, plan
-from benchmark.run.status import RunStatus
+from benchmark.run import plan, sweep, workers
 from benchmark.run.tracking import git_commit
 
 TINY = toy_flags(env_id=None, run_dir=None, num_threads=None)
+
+
+@pytest.fixture(autouse=True)
+def quick_polls(monkeypatch):
+    monkeypatch.setattr(workers, "POLL_SECONDS", 0.02)
 
 
 @pytest.fixture
@@ -48,11 +52,12 @@ def config(run_dir):
     return json.loads((run_dir / "config.json").read_text())
 
 
+@pytest.mark.slow
 def test_default_command_trains_and_logs_each_run_to_wandb():
     status, output = python("-m", "benchmark.run", "--env-ids", "toy_envs:ns/Toy-v0", "--num-seeds", 2, "--", *TINY)
     assert status == 0 and "Logging to W&B" in output, output
     assert [(config(d)["args"]["seed"], result(d)["train_return"]) for d in run_dirs()] == [(1, 5), (2, 5)]
-    assert "| toy_envs:ns/Toy-v0 | ppo_continuous |     2 |   256 | 5.000 ± 0.000 |" in output
+    assert "| toy_envs:ns/Toy-v0 | ppo_continuous | 2 | 256 | 5.000 ± 0.000 |" in " ".join(output.split())
     files = Path("runs").rglob("*.wandb")
     first, second = (record.run for path in files for record in wandb_records(path) if record.HasField("run"))
     assert first.run_id != second.run_id and first.run_group == second.run_group == run_dirs()[0].parts[2]
@@ -105,8 +110,8 @@ def test_an_edit_or_another_hyperparameter_is_another_experiment(fork, capsys):
 
 
 def test_editing_the_script_cannot_change_queued_runs(fork, capsys, monkeypatch):
-    launch = local.Child
-    monkeypatch.setattr(local, "Child", lambda *args: fork.write_text("raise SystemExit(9)") and launch(*args))
+    launch = workers.Child
+    monkeypatch.setattr(workers, "Child", lambda *args: fork.write_text("raise SystemExit(9)") and launch(*args))
     assert call(capsys, "--env-ids", "A", "--num-seeds", "2", "--workers", "1")[0] == 0
     assert [result(d)["train_return"] for d in run_dirs()] == [1, 2]
 
@@ -120,29 +125,45 @@ def test_a_failed_run_spares_the_others(fork, capsys):
     assert [path.parts[-3] for path in Path("runs").rglob("result.json")] == ["A"]
 
 
+@pytest.mark.slow
 def test_a_wrong_id_starts_nothing():
-    status, output = python("-m", "benchmark.run", "--env-ids", "Pendulum-v1", "Hoper-v4", "--", *TINY)
-    assert status == 2 and "Hoper-v4: there is no environment 'Hoper-v4'. Did you mean Hopper-v4" in output
+    with pytest.raises(ToolError, match=r"Hoper-v4: .*Hopper-v4"):
+        run.main(["--env-ids", "Pendulum-v1", "Hoper-v4", "--command", f"python '{SCRIPT}'"])
     assert not Path("runs").exists()
 
 
-def test_each_environment_goes_to_the_first_script_that_takes_it(fork):
-    commands = [parse_command(f"'{fork}' --refuse {env_id}", []) for env_id in "AB"]
-    runs = plan.make_plan(commands, ["A", "B"], range(1), Path("out"), 2, [])
-    assert [planned.command for planned in runs] == commands[::-1]
-
-
-def test_the_default_script_fits_the_action_space():
+@pytest.mark.slow
+def test_the_default_script_fits_the_action_space(capsys):
     env_ids = ["CartPole-v1", "Pendulum-v1", "benchmark.example_envs:CameraReach-v0"]
-    runs = plan.make_plan(candidate_commands(None, []), env_ids, range(1), Path("out"), 2, [])
-    assert [planned.command.script.stem for planned in runs] == ["ppo_discrete", "ppo_continuous", "ppo_multimodal"]
+    run.main(["--env-ids", *env_ids, "--num-seeds=1", "--dry-run", "--no-track"])
+    lines = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if line.startswith("start ")]
+    assert [Path(words[2]).stem for words in lines] == ["ppo_discrete", "ppo_continuous", "ppo_multimodal"]
 
 
-def test_a_refusal_comes_from_the_script_that_fits():
-    """One script sends the environment to another, whose own reason is the one to show."""
-    commands = candidate_commands(None, ["--num-steps=1e9"])
-    with pytest.raises(ToolError, match="CartPole-v1: a rollout would take"):
-        plan.make_plan(commands, ["CartPole-v1"], range(1), Path("out"), 2, [])
+@pytest.mark.parametrize(
+    ("refusals", "outcome"),
+    [
+        (["use c.py", "use c.py", None], "c.py"),
+        (["use b.py", None, None], "b.py"),
+        (["use c.py", "use c.py", "too large"], "A: too large"),
+        (["use b.py", "too large", "use b.py"], "A: too large"),
+        (["no script takes those", "nor this", "nor that"], "A: no script takes those"),
+    ],
+)
+def test_the_first_script_that_does_not_refuse_trains_or_the_one_that_fits_explains(
+    refusals, outcome, fork, monkeypatch
+):
+    scripts = [Path(f"{name}.py") for name in "abc"]
+    for script, refusal in zip(scripts, refusals):
+        script.write_text(f"print('error: {refusal}'); exit(2)" if refusal else fork.read_text())
+    monkeypatch.setattr("benchmark.common.commands.PPO_SCRIPTS", scripts)
+    words = ["--env-ids=A", "--num-seeds=1", "--no-track"]
+    if None in refusals:
+        assert run.main(words) == 0 and [path.name for path in Path("runs").glob("*/*/*.py")] == [outcome]
+    else:
+        with pytest.raises(ToolError, match=f"{outcome}$"):
+            run.main(words)
+        assert not Path("runs").exists()
 
 
 def test_dry_run_prints_the_plan_and_writes_nothing(fork, capsys):
@@ -153,15 +174,16 @@ def test_dry_run_prints_the_plan_and_writes_nothing(fork, capsys):
 
 
 def test_text_never_meets_a_shell_and_the_machine_is_divided(fork, capsys, monkeypatch):
-    monkeypatch.setattr(run, "count_cores", lambda: 2)
+    monkeypatch.setattr(workers, "count_cores", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     name = "../$(touch hacked); [red]x"
-    call(capsys, "--env-ids", "a/b", "a:b", "--num-seeds", "1", "--", "--exp-name", name)
+    call(capsys, "--env-ids", "a/b", "a:b", "--num-seeds", "1", "--workers=2", "--", "--exp-name", name)
     configs = [config(d) for d in run_dirs()]
     assert [(c["args"]["exp_name"], c["args"]["num_threads"]) for c in configs] == [(name, 1)] * 2
     assert {c["gpus"] for c in configs} == {"3", "5"} and not Path("hacked").exists()
 
 
+@pytest.mark.slow
 def test_without_wandb_set_up_logs_stay_local(fork, tmp_path):
     env = dict(WANDB_MODE=None, WANDB_API_KEY=None, NETRC=str(tmp_path / "none"), WANDB_BASE_URL="http://127.0.0.1:9")
     output = python("-m", "benchmark.run", "--env-ids=A", "--num-seeds=1", f"--command='{fork}'", env=env)[1]
@@ -173,7 +195,10 @@ def test_the_base_install_is_enough_for_all_but_the_report(fork):
     program = """
 import sys
 sys.modules.update(dict.fromkeys(["scipy", "matplotlib", "optuna", "submitit", "stable_baselines3", "rl_games"]))
-from benchmark import check, evaluate, peers, report, run, speed, tune
+from benchmark.report import __main__ as report
+from benchmark.run import __main__ as run
+import benchmark.speed.__main__, benchmark.tune.__main__, benchmark.sync
+assert "torch" not in sys.modules
 run.main(["--env-ids=A", "--num-seeds=2", "--no-track", "--command='my fork.py'"])
 report.main(["runs"])
 """
@@ -224,15 +249,22 @@ def test_bad_commands(text, message, fork):
         parse_command(text, [])
 
 
-def test_the_error_in_a_usage_box_is_read_whole():
-    output = python(SCRIPT, "--num-minibatches=100000", "--num-envs=2", "--num-steps=3")[1]
-    assert last_error(output).endswith("--num-minibatches must be at most --num-envs x --num-steps, 6, not 100000.")
+@pytest.mark.parametrize(
+    ("output", "error"),
+    [
+        ("╭─ Error ─╮\n│ --x must │\n│ be 1 │\n│ ──────── │\n│ See --help │\n╰─────────╯\n", "--x must be 1"),
+        ("warning: old\nerror: it has Box([[0 1]\n [2 3]], 9): use b.py.\n", "it has Box([[0 1] [2 3]], 9): use b.py."),
+        ("Traceback:\n  line 1\nos.BadError: no\nwandb: done\n", "os.BadError: no"),
+    ],
+)
+def test_an_error_is_read_whole(output, error):
+    assert last_error(output) == error
 
 
 def test_live_table_keeps_running_runs_in_view(fork):
-    budget = {"total_timesteps": 200}
+    budget = {"args": {"total_timesteps": 200}}
     runs = [plan.PlannedRun(parse_command(f"'{fork}'", []), Path("x"), "[red]Env", seed, budget) for seed in range(50)]
-    statuses = [RunStatus(planned) for planned in runs]
+    statuses = [sweep.RunStatus(planned) for planned in runs]
     runs[40].dir.mkdir(parents=True)
     (runs[40].dir / "metrics.jsonl").write_text(
         '{"global_step": 10, "charts/episodic_return": 12.5}\n{"global_step": 50}\n{"global_st'
@@ -240,7 +272,7 @@ def test_live_table_keeps_running_runs_in_view(fork):
     statuses[40].state = "running"
     statuses[40].refresh()
     console = Console(record=True)
-    console.print(local.draw(statuses, height=10))
+    console.print(sweep.draw(statuses, height=10))
     lines = console.export_text().splitlines()
     assert lines[1].split() == ["[red]Env", "40", "running", "25%", "12.5"] and len(lines) <= 10
 
@@ -253,34 +285,45 @@ def test_an_edit_to_the_environment_is_another_experiment(fork, capsys):
 
 
 def test_an_edit_to_the_environment_during_a_sweep_fails_the_runs_that_it_reaches(fork, capsys, monkeypatch):
-    launch = local.Child
+    launch = workers.Child
     Path("env.py").write_text("REWARD = 1")
-    monkeypatch.setattr(local, "Child", lambda *args: Path("env.py").write_text("REWARD = 2") and launch(*args))
+    monkeypatch.setattr(workers, "Child", lambda *args: Path("env.py").write_text("REWARD = 2") and launch(*args))
     status, output = call(capsys, "--env-ids", "env:A", "--num-seeds=1")
     assert status == 1 and "FAILED env:A seed 1: the environment was edited" in output
 
 
-def test_the_source_of_init_from_is_part_of_the_experiment(monkeypatch):
-    def planned(origin, **args):
-        config = {"args": {"exp_name": "a", "env_id": "A", "seed": 1, **args}} | ({"origin": origin} if origin else {})
-        monkeypatch.setattr(plan, "ask_script", lambda *_: {"A": plan.Answer(config, None)})
-        return plan.make_plan([parse_command(f"'{SCRIPT}'", [])], ["A"], range(1), Path("out"), 1, [])[0]
-
-    assert planned(None).dir == planned(None, init_from=None, keep_every=5, log_info=["x"]).dir
-    first, replaced = (planned({"sha256": letter * 64}, init_from="source") for letter in "ab")
-    assert len({planned(None).dir, first.dir, replaced.dir}) == 3
-
-    stored = [FinishedRun(first.dir, run.config, "", 1, 1.0, None, None) for run in (first, replaced)]
-    assert stored[0].experiment != stored[1].experiment
-    monkeypatch.setattr(plan, "read_run", lambda _: stored[1])
-    assert "the source of --init-from changed" in first.fault() and not replaced.fault()
+@pytest.mark.slow
+def test_an_edit_to_the_module_that_make_names_is_another_experiment(capsys, monkeypatch):
+    pytest.importorskip("mpe2")
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    script = f"python '{SCRIPT.with_name('ppo_discrete.py')}'"
+    words = ["--env-ids=benchmark.adapters:PettingZoo-v0", "--num-seeds=1", "--no-track", "--dry-run"]
+    plans = []
+    for cycles in (5, 6):
+        Path("mine.py").write_text(f"from mpe2 import simple_v3\nmake = lambda: simple_v3.parallel_env({cycles})\n")
+        run.main([*words, "--command", script, "--", '--env-kwargs={"make": "mine:make"}'])
+        plans.append(capsys.readouterr().out.rpartition("--run-dir=")[2])
+    assert plans[0] != plans[1]
 
 
-def test_a_script_that_records_no_environment_keeps_its_folder_and_is_named(fork, capsys):
-    [planned] = plan.make_plan([parse_command(f"'{fork}'", [])], ["env:A"], range(1), Path("out"), 1, [])
-    identity = digest({"refuse": None, "total_timesteps": 10, "gain": 1.0}, source_digest(fork.read_bytes()))
-    assert planned.experiment_dir.name.endswith(f"-{identity}")
-    assert "my fork.py does not record the source of env:A" in capsys.readouterr().err
+def test_the_source_of_init_from_is_part_of_the_experiment(fork, capsys, monkeypatch):
+    fork.write_text(fork.read_text().replace('"gpus":', '"origin": {"sha256": Path("weights").read_text()}, "gpus":'))
+    for content in "ab":
+        Path("weights").write_text(content)
+        assert "1 runs, 1 to do" in call(capsys, "--env-ids=A", "--num-seeds=1")[1]
+    report.main(["runs"])
+    assert len({line.split(",")[1] for line in Path("runs/seeds.csv").read_text().splitlines()[1:]}) == 2
+
+    launch = workers.Child
+    monkeypatch.setattr(workers, "Child", lambda *args: Path("weights").write_text("c") and launch(*args))
+    status, output = call(capsys, "--env-ids=A", "--num-seeds=2")
+    assert status == 1 and "FAILED A seed 2: the source of --init-from changed" in output
+
+
+def test_what_a_script_derives_from_each_task_does_not_split_the_experiment(fork, capsys):
+    output = call(capsys, "--env-ids", "Long10", "Long100", "--num-seeds=1")[1]
+    assert [config(d)["args"]["gamma"] for d in run_dirs()] == [0.9, 0.99]
+    assert len({d.parts[2] for d in run_dirs()}) == 1 and "gamma" not in output
 
 
 @pytest.mark.parametrize("name", ["result.json", "metrics.jsonl"])
@@ -295,44 +338,23 @@ def test_a_damaged_run_is_a_failure_and_is_left_alone(name, fork, capsys):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 @pytest.mark.parametrize("orphan_dies", [False, True])
-def test_after_the_runner_is_killed_a_rerun_waits_or_takes_over(orphan_dies, fork, capsys):
+def test_after_the_runner_is_killed_a_rerun_waits_or_takes_over(orphan_dies, fork, capsys, monkeypatch):
     words = ["--env-ids=Held", "--num-seeds=1"]
     runner = start("-m", "benchmark.run", *words, "--no-track", f"--command='{fork}'")
     wait_for(run_dirs, runner)
     [orphan] = psutil.Process(runner.pid).children()
     runner.kill()
     runner.wait()
-    signals = []
 
     def release():
-        if orphan_dies:
+        if orphan_dies and not Path("go").exists():
             orphan.kill()
         Path("go").touch()
 
-    runs = plan.make_plan([parse_command(f"'{fork}'", [])], ["Held"], range(1, 2), Path("runs/benchmark"), 1, signals)
-    threading.Timer(1, release).start()
-    [status] = local.sweep(runs, divide(1, [], 1), lambda _: {}, signals)
-    output = capsys.readouterr().out
-    assert status.state == "finished" and "seed 1: waiting" in output and ("seed 1: running" in output) == orphan_dies
-    assert runs[0].log.read_text() == "trained\n"
-
-
-def test_a_refusal_that_quotes_an_array_is_read_whole():
-    output = "warning: old\nerror: it has Box([[0 1]\n [2 3]], 9) and Discrete(2): use ppo_discrete.py.\n"
-    assert last_error(output) == "it has Box([[0 1] [2 3]], 9) and Discrete(2): use ppo_discrete.py."
-
-
-@pytest.mark.parametrize(
-    ("refusals", "shown"),
-    [
-        (["use c.py", "use c.py", "too large"], "too large"),
-        (["use b.py", "too large", "use b.py"], "too large"),
-        (["no script takes those", "nor this", "nor that"], "no script takes those"),
-    ],
-)
-def test_the_refusal_shown_is_that_of_the_script_that_the_others_name(refusals, shown, monkeypatch):
-    commands = [Command([], Path(name), b"", []) for name in ("a.py", "b.py", "c.py")]
-    answers = iter(refusals)
-    monkeypatch.setattr(plan, "ask_script", lambda *_: {"E": plan.Answer({}, next(answers))})
-    with pytest.raises(ToolError, match=f"E: {shown}$"):
-        plan.assign_commands(commands, ["E"], 1, [])
+    in_use = workers.in_use
+    monkeypatch.setattr(
+        workers, "in_use", lambda run_dir: in_use(run_dir) and not threading.Timer(0.1, release).start()
+    )
+    status, output = call(capsys, *words)
+    assert status == 0 and "seed 1: waiting" in output and ("seed 1: running" in output) == orphan_dies
+    assert (run_dirs()[0] / "output.log").read_text() == "trained\n"

@@ -1,6 +1,5 @@
 """--launcher slurm. The tests marked `cluster` need a real Slurm: run them through .ci/with-slurm."""
 
-import argparse
 import json
 import os
 import pickle
@@ -19,8 +18,7 @@ from hypothesis import strategies as st
 
 from benchmark.common.cli import ToolError
 from benchmark.run import __main__ as run
-from benchmark.run import resources, slurm
-from benchmark.run.plan import PlannedRun
+from benchmark.run import flags, slurm
 
 
 def real_slurm(test):
@@ -39,11 +37,11 @@ def test_every_way_to_write_a_time_agrees(days, hours, whole):
         f"{days}-{hours}:{whole:02}:00",
         f"{total // 60}:{whole:02}:00",
     ]
-    assert [resources.minutes(form) for form in forms] == [total] * 5
+    assert [flags.minutes(form) for form in forms] == [total] * 5
 
 
 def test_sizes():
-    assert [resources.megabytes(text) for text in ("500M", "4G", "4gb", "1.5Gi", "1 TiB")] == [
+    assert [flags.megabytes(text) for text in ("500M", "4G", "4gb", "1.5Gi", "1 TiB")] == [
         500,
         4096,
         4096,
@@ -54,12 +52,12 @@ def test_sizes():
 
 @pytest.mark.parametrize(
     ("parse", "text"),
-    [(resources.minutes, text) for text in ("1:30", "0", "-5", "soon", "")]
-    + [(resources.megabytes, text) for text in ("4", "0G", "4K", "-1G")]
-    + [(resources.sbatch_option, "comment=a\nb"), (resources.word, "a\nb")],
+    [(flags.minutes, text) for text in ("1:30", "0", "-5", "soon", "")]
+    + [(flags.megabytes, text) for text in ("4", "0G", "4K", "-1G")]
+    + [(flags.sbatch_option, "comment=a\nb"), (flags.word, "a\nb")],
 )
 def test_unclear_resources_are_refused(parse, text):
-    with pytest.raises(argparse.ArgumentTypeError, match="must be"):
+    with pytest.raises(ValueError, match="must be"):
         parse(text)
 
 
@@ -128,15 +126,6 @@ def test_only_what_is_missing_is_submitted(mock_slurm, capsys):
         run.main(mock_slurm)
 
 
-def test_a_job_that_version_0_1_0_queued_still_starts():
-    """Its pickle names the class benchmark.slurm.Task, and holds these fields."""
-    task = pickle.loads(b"cbenchmark.slurm\nTask\n)\x81.")
-    words = [sys.executable, str(SUPPORT / "contract_script.py"), "--env-id=A", "--seed=3", "--run-dir=run"]
-    vars(task).update(words=words, log=Path("run/output.log"), variables={}, child=None)
-    task()
-    assert result("run")["train_return"] == 3 and Path("run/output.log").read_text() == "trained\n"
-
-
 def test_srun_gets_the_cores_of_the_allocation(mock_slurm):
     run.main([*mock_slurm, "--cpus=3"])
     Path("srun").write_text('#!/bin/sh\necho "$SRUN_CPUS_PER_TASK"\n')
@@ -151,25 +140,28 @@ def test_a_damaged_result_fails_the_command(mock_slurm, capsys):
 
 
 @pytest.mark.parametrize(
-    ("steps", "megabytes", "warns"), [(10**6, 4096, True), (10**6, 8192, False), (10**5, 4096, False)]
+    ("steps", "memory", "warns"), [(10**6, "4G", True), (10**6, "8G", False), (10**5, "4G", False)]
 )
-def test_a_replay_buffer_that_outgrows_the_memory_gets_a_warning(steps, megabytes, warns):
-    args, config = dict(buffer_size=steps), {"atari_protocol": dict(img_height=84, img_width=84)}
-    planned = PlannedRun(None, Path(), "Pong-v5", 1, args, config)
-    warnings = resources.memory_warnings([planned], resources.Resources(2, megabytes, 0, None))
-    assert ["6.9G" in text and "--memory 8G" in text for text in warnings] == [True] * warns
+def test_a_replay_buffer_that_outgrows_the_memory_gets_a_warning(steps, memory, warns, mock_slurm, capsys):
+    atari = f"config.update(atari_protocol=dict(img_height=84, img_width=84), args=dict(buffer_size={steps}))\n"
+    Path("fork.py").write_text(Path("fork.py").read_text().replace('(run / "config', atari + '(run / "config'))
+    run.main([*mock_slurm, "--dry-run", "--memory", memory])
+    warning = capsys.readouterr().err
+    assert ("6.9G" in warning and "--memory 8G" in warning) if warns else not warning
 
 
-# Like a script of version 0.1.0, it saves on SIGTERM alone. The other kind hears SIGUSR2 in spite of the block.
+# It saves on SIGTERM, and may hear SIGUSR2 in spite of the block. A trial start ends at once.
 SAVER = """
 import pathlib, signal, sys, time
+if "--compile=False" in sys.argv:
+    sys.exit()
 def save(number, _):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(0.3)
     pathlib.Path("saved").touch()
     sys.exit(128 + number)
 signal.signal(signal.SIGTERM, save)
-if sys.argv[1] == "hears":
+if "hears" in sys.argv:
     signal.signal(signal.SIGUSR2, save)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
 pathlib.Path("ready").touch()
@@ -177,22 +169,22 @@ time.sleep(60)
 """
 
 
-@pytest.mark.parametrize(("kind", "task_is_told"), [("old", True), ("hears", True), ("hears", False)])
-def test_the_time_limit_saves_and_requeues_whoever_gets_the_signal(kind, task_is_told, mock_slurm, monkeypatch):
+@pytest.mark.parametrize(("kind", "task_is_told"), [("deaf", True), ("hears", True), ("hears", False)])
+def test_the_time_limit_saves_and_requeues_whoever_gets_the_signal(kind, task_is_told, mock_slurm):
     """submitit's own process runs the task, as on a node."""
     Path("scontrol").write_text('#!/bin/sh\ntest -e saved && echo "$@" >> requeued\n')
     Path("scontrol").chmod(0o755)
-    task = slurm.Task([sys.executable, "-c", SAVER, kind], Path("output.log"), {})
-    wishes = argparse.Namespace(time=None, partition=None, sbatch=None)
-    [number] = slurm.submit([task], Path("jobs").absolute(), wishes, resources.Resources(1, 1024, 0, None))
+    Path("fork.py").write_text(SAVER)
+    run.main([*mock_slurm, "--num-seeds=1", "--out-dir=.", "--", kind])
+    number = "1"
     variables = os.environ | {"SLURM_JOB_ID": number, "SUBMITIT_EXECUTOR": "slurm"}
-    node = subprocess.Popen([sys.executable, "-m", "submitit.core._submit", "jobs"], env=variables)
+    node = subprocess.Popen([sys.executable, "-m", "submitit.core._submit", "slurm"], env=variables)
     wait_for(Path("ready").exists, node)
     for process in psutil.Process(node.pid).children() + ([node] if task_is_told else []):
         process.send_signal(signal.SIGUSR2)
     node.wait(20)
     assert Path("requeued").read_text() == f"requeue {number}\n"
-    assert pickle.loads(Path(f"jobs/{number}_submitted.pkl").read_bytes()).function.save_seconds == 80
+    assert pickle.loads(Path(f"slurm/{number}_submitted.pkl").read_bytes()).function.save_seconds == 80
 
 
 def eventually(condition, seconds=240):

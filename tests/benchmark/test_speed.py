@@ -27,10 +27,9 @@ from benchmark.common.cli import ToolError
 from benchmark.common.traits import Traits, read_traits
 from benchmark.speed import __main__ as speed
 from benchmark.speed.contenders import CONTENDERS
-from benchmark.speed.measurement import Timing, Usage, read_timing
 from benchmark.speed.peers import __main__ as peers
 from benchmark.speed.peers.workload import Workload
-from benchmark.speed.speed_tables import speed_table
+from benchmark.speed.rates import Timing, Usage, read_timing, speed_table
 
 
 def test_start_up_and_compiling_are_kept_out_of_the_rate():
@@ -51,6 +50,7 @@ def test_ratios_are_taken_within_a_round():
     assert [str(rates), str(speed_ups)] == ["50 (25 to 100)", "4.00 (2.00 to 8.00)"]
 
 
+@pytest.mark.slow
 def test_a_round_end_to_end():
     """A2C does not learn while it simulates, so its shares of the time add up."""
     flags = toy_flags(script=a2c_continuous, env_id=None, run_dir=None, total_timesteps=None)
@@ -63,46 +63,37 @@ def test_a_round_end_to_end():
     )
 
 
-@pytest.mark.slow
-def test_a_baseline_runs_its_own_source_with_the_same_arguments():
-    Path("baseline.py").write_text("import sys; sys.exit(f'baseline got {sys.argv[2]}')")
-    with pytest.raises(ToolError, match=r"baseline failed: .*baseline got --num-envs=2"):
-        flags = ["--num-envs=2", "--num-steps=8", "--update-epochs=1", "--no-cuda"]
-        speed.main(["--baseline", "baseline.py", "--against", "--rounds", "1", "--steps", "64", "--", *flags])
-
-
-# It takes any flags, and reports some. Asked for more than one batch, it fails with its command line.
+# It takes any flags, adds its command line to the file `calls`, and claims RATE steps a second.
 STUB = """
 import json, pathlib, sys
-if "--total-timesteps=1" not in sys.argv:
-    sys.exit(" ".join(sys.argv[1:-2]))
+print(*sys.argv[:-2], file=open("calls", "a"))
 run = pathlib.Path(sys.argv[-1].removeprefix("--run-dir="))
-args = dict(learning_starts=1000, batch_size=8, critic_warm_up=500)
+args = dict(env_id="A", learning_starts=1000, batch_size=8)
 (run / "config.json").write_text(json.dumps(dict(args=args, device="cpu", threads=1)))
-(run / "metrics.jsonl").write_text(json.dumps(dict(global_step=8, wall_time=1)))
+times = dict.fromkeys(["time/simulator", "time/inference", "time/update"], 0)
+with (run / "metrics.jsonl").open("w") as log:
+    for step in (8, 16, 24, 32):
+        print(json.dumps(dict(times, global_step=step, wall_time=step / RATE)), file=log)
 """
 
 
-@pytest.mark.parametrize("role", ["script", "baseline"])
-@pytest.mark.parametrize(
-    ("declaration", "flags"),
-    [("", " --critic-warm-up=0"), ("TRAITS = {'speed_flags': ['--own=1']}", " --own=1"), ("TRAITS = {}", "")],
-    ids=["guessed", "declared", "declared-none"],
-)
-def test_each_script_is_timed_with_its_own_speed_flags(role, declaration, flags, monkeypatch):
-    """So that no timed update leaves DDPG's actor out, and a script that has no such flag is not given it."""
-    Path("timed.py").write_text(STUB + declaration)
-    Path("other.py").write_text(STUB + "TRAITS = {'speed_flags': ['--other=1']}")
-    script, baseline = ("timed.py", "other.py") if role == "script" else ("other.py", "timed.py")
-    monkeypatch.setattr(speed, "matching_contenders", lambda *_: [role])
-    with pytest.raises(ToolError, match=f"{role} failed: .* --learning-starts=8{flags}$"):
-        speed.main(["--script", script, "--baseline", baseline, "--against"])
+def test_rounds_alternate_and_each_script_gets_its_own_speed_flags(capsys):
+    Path("ours.py").write_text(STUB.replace("RATE", "400") + "TRAITS = {'speed_flags': ['--own=1']}")
+    Path("theirs.py").write_text(STUB.replace("RATE", "100"))
+    speed.main("--script ours.py --baseline theirs.py --env-id A --against --rounds 2 -- --x=1".split())
+    flags = "--env-id=A --x=1 --eval-episodes=0 --learning-starts=8"
+    ours, theirs = f"ours.py {flags} --own=1", f"theirs.py {flags}"
+    assert Path("calls").read_text().splitlines()[1:] == [ours, theirs, theirs, ours]
+    assert "| the baseline script | 100 (100 to 100) | 4.00 (4.00 to 4.00) |" in " ".join(
+        capsys.readouterr().out.split()
+    )
 
 
-def test_a_script_without_a_peer_is_not_timed_against_one():
-    Path("fork.py").write_text(STUB.replace("batch_size=8", "batch_size=8, buffer_size=9") + "TRAITS = {}")
-    with pytest.raises(ToolError, match=r"sb3 cannot do what fork\.py does"):
-        speed.main(["--script", "fork.py", "--against", "sb3"])
+@pytest.mark.parametrize(("name", "message"), [("sb3", "sb3 cannot do what fork.py does"), ("sb4", "takes .* sb3, ")])
+def test_a_peer_that_does_not_fit_is_refused(name, message):
+    Path("fork.py").write_text(STUB.replace("RATE", "1"))
+    with pytest.raises(ToolError, match=message):
+        speed.main(["--script", "fork.py", "--against", name])
 
 
 @pytest.mark.parametrize("flag", ["--script", "--baseline"])
@@ -111,6 +102,7 @@ def test_a_missing_script_is_reported(flag):
         speed.main([flag, "missing.py"])
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("name", "script", "task"),
@@ -142,6 +134,7 @@ def test_peers_do_the_same_work(name, script, task, tmp_path):
     assert sizes == [size] * 3 * getattr(args, "update_epochs", 1) * getattr(args, "num_minibatches", 1)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ["rl_games", "sb3-envpool"])
 def test_a_peers_heads_follow_the_widths_of_the_actor_and_the_critic(name, tmp_path):
@@ -181,13 +174,14 @@ def libraries_that_match(traits, args):
 )
 def test_only_peers_that_have_the_algorithm_take_part(script, flags, fit):
     args = vars(script.Args(**flags))
-    assert libraries_that_match(read_traits(Path(script.__file__), args), args) == fit
+    assert libraries_that_match(read_traits(Path(script.__file__)), args) == fit
 
 
 def test_the_flags_of_ppo_do_not_make_a_script_ppo():
     assert libraries_that_match(Traits(peer=None), vars(ppo.Args())) == {"sb3-defaults"}
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("script", "task", "optimisers"),

@@ -54,8 +54,8 @@ def test_a_csv_holds_bare_numbers():
 def test_text_that_looks_like_a_number_stays_text():
     table = Table(["name", "score"], [["1 ± 2", 10], ["-5", Number(-5, ".0f")]])
     assert table.csv().splitlines() == ["name,score", "1 ± 2,10", "'-5,-5"]
-    assert table.markdown().splitlines()[1:] == ["| ----- | ----: |", "| 1 ± 2 |    10 |", "| -5    |    -5 |"]
-    assert r"\begin{tabular}{lr}" in table.latex()
+    assert table.markdown().splitlines()[1:] == ["|:-------|--------:|", "| 1 ± 2  |      10 |", "| -5     |      -5 |"]
+    assert r"\begin{tabular}{lr}" in table.latex() and table.latex().count("rule\n") == 3
 
 
 @given(st.floats(-1e12, 1e12, allow_subnormal=False), st.integers(1, 7))

@@ -1,6 +1,5 @@
-"""What every tool refuses at once, and the locks that the tools take."""
+"""How the tools read their flags, what they refuse at once, and the locks that the tools take."""
 
-import argparse
 import errno
 import importlib
 import sys
@@ -11,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmark.common.cli import MAX_SEED, between
+from benchmark.common.cli import MAX_SEED, ToolError, parse_flags_and_rest
 from benchmark.common.locks import in_use, locked
+from benchmark.run.flags import Flags
 
 # By tool: the arguments that it requires, and its flags that count something.
 COUNTS = {
@@ -29,21 +29,42 @@ HUGE += [("run", "memory", "9" * 400 + "G")]
 
 @pytest.mark.parametrize(("tool", "flag", "value"), HUGE, ids=lambda text: text[:12])
 def test_a_huge_value_is_refused(tool, flag, value, capsys):
-    with pytest.raises(SystemExit, match="2"):
-        importlib.import_module(f"benchmark.{tool}").main([*COUNTS[tool][0].split(), f"--{flag}={value}"])
-    message = capsys.readouterr().err.splitlines()[-1]
-    assert f"--{flag}" in message and "must be" in message and value in message
+    with pytest.raises((SystemExit, ToolError)) as refusal:
+        importlib.import_module(f"benchmark.{tool}.__main__").main([*COUNTS[tool][0].split(), f"--{flag}={value}"])
+    assert refusal.type is ToolError or refusal.value.code == 2
+    message = " ".join(f"{refusal.value} {capsys.readouterr().err}".replace("│", "").split())
+    assert f"--{flag}" in message and "must be" in message and value[:20] in message
+
+
+def parse(*words):
+    return parse_flags_and_rest(Flags, ["--env-ids", "A", *words], "run")
 
 
 @given(st.integers(0, MAX_SEED))
 def test_a_seed_is_never_rounded(seed):
-    assert between(0, MAX_SEED)(str(seed)) == seed
+    assert parse(f"--start-seed={seed}")[0].start_seed == seed
 
 
-@pytest.mark.parametrize("text", ["nan", "inf", "1.5", "0", "1001"])
-def test_what_is_no_count(text):
-    with pytest.raises(argparse.ArgumentTypeError, match="from 1 to 1,000"):
-        between(1, 1000)(text)
+@pytest.mark.parametrize("text", ["nan", "inf", "1.5", "0", "10001", "three", ""])
+def test_what_is_no_count(text, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse(f"--num-seeds={text}")
+    assert "from 1 to 10,000" in " ".join(capsys.readouterr().err.replace("│", "").split())
+
+
+@pytest.mark.parametrize(
+    ("words", "track"),
+    [("", None), ("--track", True), ("--track true", True), ("--track=True", True), ("--no-track --track", True)]
+    + [(words, False) for words in ("--no-track", "--track False", "--track=false")],
+)
+def test_every_spelling_of_a_switch(words, track):
+    flags, rest = parse(*words.split(), "--num-seeds", "1e3", "--", "--track", "--", "x")
+    assert (flags.track, flags.num_seeds, rest) == (track, 1000, ["--track", "--", "x"])
+
+
+def test_a_flag_of_the_script_is_sent_behind_the_dashes():
+    with pytest.raises(ToolError, match=r"--total-timesteps 5\. The script's flags go after --"):
+        parse("--total-timesteps", "5")
 
 
 def test_a_lock_excludes_others_only_while_it_is_held():

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmark.common.cli import ToolError
+from benchmark.run import workers
 from benchmark.tune import __main__ as tune
 from benchmark.tune import study
 from benchmark.tune.search_space import Range, parse_space, suggest
@@ -22,7 +23,8 @@ FORK = ["--command", "python fork.py", "--num-seeds", "1", "--final-seeds", "2",
 
 
 @pytest.fixture(autouse=True)
-def fork():
+def fork(monkeypatch):
+    monkeypatch.setattr(workers, "POLL_SECONDS", 0.02)
     shutil.copy(SUPPORT / "tunable_script.py", "fork.py")
 
 
@@ -59,7 +61,7 @@ def test_any_text_is_a_search_or_a_clear_error(text):
 def test_rounded_values_stay_in_range_and_near_the_draw(low, factor, log, share):
     high = low * factor
     draw = min(high, low + share * (high - low))
-    value = float(suggest(optuna.trial.FixedTrial({"x": draw}), {"x": Range(low, high, log)}, set())["x"])
+    value = float(suggest(optuna.trial.FixedTrial({"x": draw}), {"x": Range(low, high, log)})[0].removeprefix("--x="))
     assert low <= value <= high and abs(value - draw) <= 0.0051 * (high - low)
 
 
@@ -86,7 +88,7 @@ def test_a_poor_trial_is_stopped_while_it_trains(monkeypatch):
     values = iter([0.3, 0.31, 0.32, 0.33, 0.34, 5.0])
 
     def planned(trial, *_):
-        return {"x": str(x := next(values)), "delay": str(0.5 * (x > 1))}
+        return [f"--x={(x := next(values))}", f"--delay={0.5 * (x > 1)}"]
 
     monkeypatch.setattr(study, "suggest", planned)
     tune.main([*FORK, "--env-ids", "1", "--search", "x=0:1", "--trials", "6", "--workers", "1"])
@@ -117,7 +119,19 @@ def test_another_study_is_refused_and_more_trials_are_not():
         with pytest.raises(ToolError, match=f"another study: its {name} was"):
             tune.main([*words, *change])
     tune.main([*words, "--trials", "2"])
-    assert len([*Path("50% ?a#/trials").iterdir()]) == 2 and Path("50% ?a#/study.db").exists()
+    assert len([*Path("50% ?a#/trials").iterdir()]) == 2 and sorted(Path().iterdir()) == [
+        Path("50% ?a#"),
+        Path("fork.py"),
+    ]
+    assert optuna.get_all_study_names(f"sqlite:///{shutil.copy('50% ?a#/study.db', 'plain.db')}") == ["tune"]
+
+
+def test_trials_that_draw_the_same_values_share_their_runs():
+    assert tune.main([*FORK, "--env-ids=1", "--search", "mode=a,b", "--trials=6", "--workers=4", "--", "--x=0.3"]) == 0
+    ended = trials("COMPLETE", "PRUNED")
+    assert len(ended) == 6 and not any("error" in trial.user_attrs for trial in ended)
+    assert {(trial.params["mode"], trial.value) for trial in trials("COMPLETE")} == {("a", 1), ("b", 2)}
+    assert len(run_args("trials")) == 2
 
 
 def test_a_study_in_which_everything_diverges_fails(capsys):
@@ -143,7 +157,7 @@ def test_refusals(words, message):
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_tunes_a_real_script(capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(SUPPORT))
     flags = toy_flags(env_id=None, run_dir=None, total_timesteps=2560, init_noise=0.4)
@@ -161,8 +175,8 @@ def test_an_edit_to_the_environment_ends_the_study(monkeypatch):
         tune.main([*words, "--trials=2"])
 
     Path("env.txt").write_text("old")
-    launch = study.Child
-    monkeypatch.setattr(study, "Child", lambda *args: Path("env.txt").write_text("new") and launch(*args))
+    launch = workers.Child
+    monkeypatch.setattr(workers, "Child", lambda *args: Path("env.txt").write_text("new") and launch(*args))
     with pytest.raises(ToolError, match="1 was edited during the study"):
         tune.main([*words, "--trials=2"])
     assert len(trials("COMPLETE")) == 1
@@ -181,14 +195,6 @@ def test_a_trial_is_pruned_by_its_latest_score(complete, scores, pruned):
     for step, score in enumerate(scores, 1):
         trial.report(score, step)
     assert trial.should_prune() == pruned
-
-
-def test_the_study_is_stored_at_its_path_whatever_that_holds():
-    path = Path("my runs %20 ?a#{b}/study.db")
-    path.parent.mkdir()
-    optuna.create_study(storage=study.open_storage(path), study_name="tune")
-    assert sorted(Path().iterdir()) == [Path("fork.py"), path.parent]
-    assert optuna.get_all_study_names(f"sqlite:///{shutil.copy(path, 'plain.db')}") == ["tune"]
 
 
 def test_a_null_return_is_no_part_of_a_stage():

@@ -29,9 +29,11 @@ if args.env_id == "Held":  # it has the directory until there is a file `go`
     import fcntl
 
     fcntl.flock(lock := (run / ".lock").open("w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
-config = {"format": 1, "args": vars(args), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
+config = {"format": 2, "args": vars(args), "gpus": os.environ.get("CUDA_VISIBLE_DEVICES")}
 if Path("env.py").exists():  # it stands for the environment's module
     config["env_source_sha256"] = hashlib.sha256(Path("env.py").read_bytes()).hexdigest()
+if args.env_id.startswith("Long"):  # as a script that chooses its discount by the task
+    config |= {"args": vars(args) | {"gamma": 1 - 1 / int(args.env_id[4:])}, "derived": ["gamma"]}
 (run / "config.json").write_text(json.dumps(config))
 (run / "script.py").write_text(Path(__file__).read_text())
 time.sleep(60 if args.env_id == "Deaf" else 0)

@@ -15,9 +15,12 @@ args = parser.parse_args()
 
 run = Path(args.run_dir)
 run.mkdir(parents=True, exist_ok=True)
-fcntl.flock(lock := (run / ".lock").open("w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+try:
+    fcntl.flock(lock := (run / ".lock").open("w"), fcntl.LOCK_EX | fcntl.LOCK_NB)
+except OSError:
+    parser.error(f"{run} is in use by another run")
 env_source = Path("env.txt").read_text() if Path("env.txt").exists() else None
-(run / "config.json").write_text(json.dumps({"format": 1, "args": vars(args), "env_source_sha256": env_source}))
+(run / "config.json").write_text(json.dumps({"format": 2, "args": vars(args), "env_source_sha256": env_source}))
 (run / "script.py").write_text(Path(__file__).read_text())
 if args.mode == "diverge":
     sys.exit("error: non-finite loss")

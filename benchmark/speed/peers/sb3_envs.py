@@ -4,8 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmark.export.observations import map_entries
 from benchmark.speed.peers.workload import Workload
+
+
+def as_batch(obs: Any) -> Any:
+    return {key: as_batch(entry) for key, entry in obs.items()} if isinstance(obs, dict) else np.asarray(obs)[None]
 
 
 def copy_row(obs: Any, index: np.integer) -> Any:
@@ -77,7 +80,7 @@ def sb3_entries(work: Workload, envs: Any) -> Any:
         def step_wait(self) -> Any:
             obs, rewards, done, infos = self.venv.step_wait()
             for i in np.flatnonzero(done):
-                last = map_entries(lambda x: np.asarray(x)[None], infos[i]["terminal_observation"])
+                last = as_batch(infos[i]["terminal_observation"])
                 infos[i]["terminal_observation"] = {key: x[0] for key, x in convert(last).items()}
             return convert(obs), rewards, done, infos
 

@@ -23,7 +23,7 @@ class Workload:
         self.steps = steps
         self.out_dir = out_dir
         self.args = SimpleNamespace(**config["args"])
-        self.traits = read_traits(self.script, config["args"])
+        self.traits = read_traits(self.script)
         self.threads = config["threads"]
         self.atari_protocol = config.get("atari_protocol") or {}
         self.seconds = {"simulator": 0.0, "rollout": 0.0, "update": 0.0}

@@ -1,18 +1,19 @@
-"""Timing one contender in a process of its own, from the log that it writes."""
+"""Steps per second: timing one contender in a process of its own, from its log, and the tables over the rounds."""
 
 import os
+import statistics
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmark.common.cli import ToolError
-from benchmark.common.processes import Child, python_path, stop_all
-from benchmark.common.scripts import ALGOS
+from benchmark.common.processes import stop_all
+from benchmark.common.tables import Entry, MedianAndRange, Number, Table
+from benchmark.speed.contenders import CONTENDERS, POLL_SECONDS, launch
 
 WARM_UP_ROWS = 2  # compiling and first-call costs fall in these iterations
-POLL_SECONDS = 0.02
 MAXRSS_BYTES = 1 if sys.platform == "darwin" else 1024  # the unit in which the system reports peak memory
 
 
@@ -32,11 +33,6 @@ class Timing:
     simulator: float  # shares of the steady time, which overlap if the script learns while it simulates
     inference: float
     update: float
-
-
-def launch(words: list[str], out_dir: Path) -> Child:
-    variables = {"WANDB_MODE": "offline", **python_path(ALGOS.parent)}
-    return Child([sys.executable, *words], out_dir / "output.log", variables)
 
 
 def execute(words: list[str], out_dir: Path) -> Usage:
@@ -80,3 +76,42 @@ def read_timing(rows: list[dict[str, float]], usage: Usage) -> Timing:
         inference=steady("time/inference") / seconds,
         update=steady("time/update") / seconds,
     )
+
+
+Timings = dict[str, list[Timing]]  # by contender, with one for each round
+# The columns that hold only a median: the heading, the field of Timing, and the format.
+MEDIANS = [
+    ("start-up s", "start_up", ".1f"),
+    ("warm-up s", "warm_up", ".1f"),
+    ("peak MB", "peak_mb", ".0f"),
+    ("simulator", "simulator", ".1%"),
+    ("inference", "inference", ".1%"),
+    ("update", "update", ".1%"),
+]
+
+
+def speed_table(timings: Timings) -> Table:
+    table = Table(
+        ["contender", "steps per second", "script's speed-up", *(heading for heading, _, _ in MEDIANS)],
+        caption=f"Medians of {len(timings['script'])} interleaved rounds, with the range. Speed-ups are taken within "
+        "a round. Warm-up is what the first iterations, compiling included, cost beyond the steady rate.",
+    )
+    for name, rounds in timings.items():
+        rates = [timing.steps_per_second for timing in rounds]
+        ratios = [ours.steps_per_second / rate for ours, rate in zip(timings["script"], rates)]
+        speed_up = None if name == "script" else MedianAndRange(ratios, ".2f")
+        row: list[Entry] = [CONTENDERS[name].description, MedianAndRange(rates, ".0f"), speed_up]
+        for _, field, format in MEDIANS:
+            values = [getattr(timing, field) for timing in rounds]
+            row.append(Number(None if None in values else statistics.median(values), format))
+        table.rows.append(row)
+    return table
+
+
+def round_table(timings: Timings) -> Table:
+    table = Table(["contender", "round", *(field.name for field in fields(Timing))])
+    for name, rounds in timings.items():
+        for number, timing in enumerate(rounds, 1):
+            values = [None if value is None else round(value, 4) for value in astuple(timing)]
+            table.rows.append([name, number, *values])
+    return table
