@@ -4,10 +4,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from algos import ppo_continuous
-
 pytest.register_assert_rewrite("whole_runs")
-ppo_continuous.import_envpool()  # before any test imports envpool itself, or MuJoCo could not render
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_X_DISABLE_STATS="true")
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # even a single rank of ppo_atari_multigpu.py listens

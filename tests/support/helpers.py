@@ -106,6 +106,10 @@ def result(run_dir):
     return json.loads(Path(run_dir, "result.json").read_text())
 
 
+def config(run_dir):
+    return json.loads(Path(run_dir, "config.json").read_text())
+
+
 def checkpoint(run_dir):
     return torch.load(Path(run_dir, "checkpoint.pt"), weights_only=True)
 
@@ -116,10 +120,7 @@ def same_weights(first, second):
 
 
 def load_agent(run_dir, script=ppo):
-    saved = checkpoint(run_dir)
-    agent = script.Agent(script.Args(**script.load_config(Path(run_dir))["args"]), script.Spaces(**saved["spaces"]))
-    agent.load_state_dict(saved["agent"])
-    return agent
+    return script.load_module(run_dir).agent
 
 
 def wandb_records(path):

@@ -1,10 +1,8 @@
-"""Run one test on many scripts: choose them by what they share, and give each a tiny run.
+"""Run one test on many scripts, and give each a tiny run.
 
-    @each("Run")
+    @every_script
     def test_it_finishes(script):
         assert result(script.train(tiny_args(script)))["eval_returns"] == [5, 5]
-
-The scripts and their variants come from the table of benchmark.sync, so a new one is tested without an edit here.
 """
 
 import contextlib
@@ -14,13 +12,9 @@ import sys
 from dataclasses import fields
 
 import pytest
-from helpers import SCRIPT, SMALL, as_flags
+from helpers import ROOT, SMALL, as_flags
 
-from benchmark.syncing.table import TABLE, read_table
-
-SHARED = read_table(TABLE)
-# ppo_continuous.py comes first, so it stands for the variants that it has.
-NAMES = sorted(SHARED.scripts, key=lambda name: (name != SCRIPT.stem, name))
+NAMES = sorted(path.stem for path in ROOT.glob("algos/[a-z]*.py"))
 SCRIPTS = [importlib.import_module(f"algos.{name}") for name in NAMES]
 
 # For each kind of spaces, the same three toys: see `Steps`, `Faulty` and `Vector` in toy_envs.py.
@@ -41,39 +35,16 @@ def name_of(script):
     return script.__name__.removeprefix("algos.")
 
 
-def variant_of(script, name):
-    """Equal for two scripts if they have the same definition and the same subclasses of it. None if it has none."""
-    if not hasattr(script, name):
-        return None
-    definition = getattr(script, name)
-    subclasses = definition.__subclasses__() if isinstance(definition, type) else []
-    first_sharer = next(
-        other for other in NAMES if SHARED.shares(name, other, name_of(script)) or other == name_of(script)
-    )
-    return first_sharer, *sorted(subclass.__name__ for subclass in subclasses)
-
-
-def one_per_variant(*names, where=lambda script: True):
-    """The first script of each combination of variants of these definitions. `Run` brings `ReplayRun` with it."""
-    for name in names:
-        assert any(hasattr(script, name) for script in SCRIPTS), f"no script defines {name}"
-    chosen = {}
-    for script in filter(where, SCRIPTS):
-        combination = tuple(variant_of(script, name) for name in names)
-        if any(combination):
-            chosen.setdefault(combination, script)
-    assert chosen, f"no script that defines {names} meets the condition"
-    return list(chosen.values())
-
-
-def each(*names, where=lambda script: True, others=()):
-    """Parametrise `script` over `one_per_variant`. `others` are marks, such as slow, for all but the first."""
-    scripts = one_per_variant(*names, where=where)
-    cases = [pytest.param(script, id=name_of(script), marks=others if i else ()) for i, script in enumerate(scripts)]
+def each(*names, slow=()):
+    """Parametrise `script` over the scripts of these names. Those in `slow` are added as slow cases."""
+    cases = [
+        pytest.param(SCRIPTS[NAMES.index(name)], id=name, marks=[pytest.mark.slow] if name in slow else [])
+        for name in (*names, *slow)
+    ]
     return pytest.mark.parametrize("script", cases)
 
 
-every_script = each("train")
+every_script = each(*NAMES)
 
 
 def slow_cases(*values):
@@ -95,7 +66,7 @@ def settings_for(script, env_id):
 def kind_of(script):
     """The first kind of spaces in `TOYS` that the script does not refuse."""
     for kind, toys in TOYS.items():
-        with contextlib.suppress(script.UsageError):
+        with contextlib.suppress(ValueError):
             script.read_spaces(script.Args(**settings_for(script, toys["steps"])))
             return kind
     raise AssertionError(f"{name_of(script)} refuses every toy. Add its kind of spaces to TOYS.")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import checkpoint, result, rows
+from helpers import checkpoint, config, result, rows
 from variants import BATCH
 
 
@@ -27,7 +27,7 @@ def learning_rates(batches, args):
 
 def assert_one_unbroken_run(script, run, batches=4):
     """Each step was logged, counted and learned from once, and the schedule and the clocks never went back."""
-    args, log, saved = script.Args(**script.load_config(Path(run))["args"]), rows(run), checkpoint(run)
+    args, log, saved = script.Args(**config(run)["args"]), rows(run), checkpoint(run)
     assert [row["global_step"] for row in log] == [BATCH * (i + 1) for i in range(batches)]
     assert [row["charts/learning_rate"] for row in log] == pytest.approx(learning_rates(batches, args))
     for name in ("wall_time", "time/simulator", "time/inference", "time/update"):
