@@ -27,12 +27,9 @@ class Flags:
     python -m benchmark.sync algos/ppo_continuous.py my_fork.py --check
     """
 
-    script: Positional[Path]
-    """The script to copy from."""
-    targets: Positional[list[Path]] = field(default_factory=list)
-    """The files to change. By default, every script in its folder that has a banner."""
-    check: bool = False
-    """Write nothing, and exit with 1 if anything would change."""
+    script: Positional[Path]  # the script to copy from
+    targets: Positional[list[Path]] = field(default_factory=list)  # if none, its folder's other scripts with a banner
+    check: bool = False  # write nothing, and exit with 1 if anything would change
 
 
 @dataclass

@@ -68,7 +68,7 @@ def spell_out_switches(words: list[str], switches: list[str]) -> list[str]:
 
 
 def parse_flags(kind: type[Flags], argv: list[str], tool: str, advice: str = "See --help.") -> Flags:
-    """Fill a dataclass. Its docstring and those of its fields are the help. Bad input exits with status 2."""
+    """Fill a dataclass. Its docstring and its fields' comments are the help. Bad input exits with status 2."""
     switches = [as_flag(name) for name, hint in typing.get_type_hints(kind).items() if hint in (bool, bool | None)]
     flags, unknown = tyro.cli(
         kind,

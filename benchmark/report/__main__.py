@@ -27,24 +27,15 @@ class Flags:
     python -m benchmark.report runs/a runs/b --metric eval/success_rate --label runs/a Ours --out-dir paper
     """
 
-    dirs: Positional[list[Path]]
-    """Run directories, or folders that hold them at any depth."""
-    out_dir: Path | None = None
-    """Where the files go. By default, the first folder."""
-    metric: str = RETURN
-    """What to score and plot."""
-    lower_is_better: bool | None = None
-    """By default, if the metric's name ends in loss, cost or error."""
-    reference: ReferenceFlag = field(default_factory=list)
-    """The scores that count as 0 and 1 on an environment."""
-    label: Renamings = field(default_factory=list)
-    """What to call an experiment, which is given by its name or its folder."""
-    order: list[str] = field(default_factory=list)
-    """The experiments to put first, by label, name or folder."""
-    title: Renamings = field(default_factory=list)
-    """The title of an environment's panel."""
-    ylabel: str | None = None
-    """What to call the metric in the figures."""
+    dirs: Positional[list[Path]]  # run directories, or folders that hold them at any depth
+    out_dir: Path | None = None  # where the files go; if unset, the first folder
+    metric: str = RETURN  # what to score and plot
+    lower_is_better: bool | None = None  # if unset, when the metric's name ends in loss, cost or error
+    reference: ReferenceFlag = field(default_factory=list)  # the scores that count as 0 and 1 on an environment
+    label: Renamings = field(default_factory=list)  # what to call an experiment, given by its name or its folder
+    order: list[str] = field(default_factory=list)  # the experiments to put first, by label, name or folder
+    title: Renamings = field(default_factory=list)  # the title of an environment's panel
+    ylabel: str | None = None  # what to call the metric in the figures
 
 
 def write_table(table: Table, out_dir: Path, name: str, notes: list[str]) -> None:

@@ -29,7 +29,7 @@ from benchmark.report.labels import label_experiments
 
 BINS = 50
 SCORED_FROM = 0.9  # of a run's steps
-EPISODE_METRICS = (RETURN, "charts/episodic_length", "charts/average_reward")
+EPISODE_METRICS = (RETURN, "charts/episodic_length", "charts/average_reward", "charts/success_rate")
 
 
 @dataclass

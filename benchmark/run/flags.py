@@ -57,6 +57,11 @@ def sbatch_option(text: str) -> tuple[str, str | bool]:
     return match["name"].replace("-", "_"), match["value"] or True
 
 
+Name = Annotated[str | None, read_with(word, "NAME")]
+Size = Annotated[int, read_with(megabytes, "SIZE"), arg(help_behavior_hint="(default: 4G)")]
+Options = UseAppendAction[list[Annotated[Any, read_with(sbatch_option, "NAME=VALUE")]]]
+
+
 @dataclass
 class Flags:
     """Run seeds x environments. The same call again skips finished runs and resumes interrupted ones.
@@ -68,44 +73,26 @@ class Flags:
     Arguments after -- go to every run.
     """
 
-    env_ids: list[str]
-    """The environments."""
-    command: str | None = None
-    """The script and its flags. By default, the PPO script that fits each environment."""
-    num_seeds: Annotated[int, whole(1, MAX_SEEDS)] = 3
-    """Seeds per environment."""
-    start_seed: Annotated[int, whole(0, MAX_SEED)] = 1
-    """The first seed."""
-    workers: Annotated[int | None, whole(1, MAX_SEEDS)] = None
-    """Runs at a time. By default one per core, or all on a cluster."""
-    out_dir: Path = Path("runs/benchmark")
-    """Where the runs go."""
-    track: bool | None = None
-    """Log to W&B. By default, if there is a login or WANDB_MODE=offline."""
-    dry_run: bool = False
-    """Check and print the plan, and train nothing."""
-    launcher: Literal["local", "slurm", "kubernetes"] = "local"
-    """Where the runs train."""
-    cpus: Annotated[int, whole(1, 4096)] = 2
-    """Clusters: cores per run."""
-    memory: Annotated[int, read_with(megabytes, "SIZE"), arg(help_behavior_hint="(default: 4G)")] = 4096
-    """Clusters: memory per run, such as 500M or 16G."""
-    gpus: Annotated[int, whole(0, 1024)] = 0
-    """Clusters: GPUs per run."""
-    time: Annotated[int, read_with(minutes, "TIME")] = 60
-    """Slurm: minutes, or a time such as 2h, before a run saves and is requeued."""
-    partition: Annotated[str | None, read_with(word, "NAME")] = None
-    """Slurm: by default the cluster's."""
-    sbatch: UseAppendAction[list[Annotated[Any, read_with(sbatch_option, "NAME=VALUE")]]] = field(default_factory=list)
-    """Slurm: any other option."""
-    image: Annotated[str | None, read_with(word, "NAME")] = None
-    """Kubernetes: an image with the script's packages."""
-    volume_claim: Annotated[str | None, read_with(word, "NAME")] = None
-    """Kubernetes: the claim that holds the run directories."""
-    wandb_secret: Annotated[str | None, read_with(word, "NAME")] = None
-    """Kubernetes: a Secret with WANDB_API_KEY."""
-    retries: Annotated[int, whole(0, 1000)] = 3
-    """Kubernetes: per run."""
+    env_ids: list[str]  # the environments
+    command: str | None = None  # the script and its flags; if unset, the PPO script that fits each environment
+    num_seeds: Annotated[int, whole(1, MAX_SEEDS)] = 3  # seeds per environment
+    start_seed: Annotated[int, whole(0, MAX_SEED)] = 1  # the first seed
+    workers: Annotated[int | None, whole(1, MAX_SEEDS)] = None  # runs at a time; if unset, one per core, or all
+    out_dir: Path = Path("runs/benchmark")  # where the runs go
+    track: bool | None = None  # log to W&B; if unset, when there is a login or WANDB_MODE=offline
+    dry_run: bool = False  # check and print the plan, and train nothing
+
+    launcher: Literal["local", "slurm", "kubernetes"] = "local"  # where the runs train
+    cpus: Annotated[int, whole(1, 4096)] = 2  # clusters: cores per run
+    memory: Size = 4096  # clusters: memory per run, such as 500M or 16G
+    gpus: Annotated[int, whole(0, 1024)] = 0  # clusters: GPUs per run
+    time: Annotated[int, read_with(minutes, "TIME")] = 60  # slurm: minutes, or as in 2h, until a run is requeued
+    partition: Name = None  # slurm: if unset, the cluster's default
+    sbatch: Options = field(default_factory=list)  # slurm: any other option
+    image: Name = None  # kubernetes: an image with the script's packages
+    volume_claim: Name = None  # kubernetes: the claim that holds the run directories
+    wandb_secret: Name = None  # kubernetes: a Secret with WANDB_API_KEY
+    retries: Annotated[int, whole(0, 1000)] = 3  # kubernetes: per run
 
     def __post_init__(self) -> None:
         self.env_ids = list(dict.fromkeys(self.env_ids))

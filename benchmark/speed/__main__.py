@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from tyro.conf import arg
+
 from benchmark.common.cli import MAX_STEPS, ToolError, parse_flags_and_rest, run_tool, whole
 from benchmark.common.files import write_whole
 from benchmark.common.machine import count_cores
@@ -23,6 +25,7 @@ from benchmark.speed.rates import Timings, execute, read_timing, round_table, sp
 
 MIN_BATCHES = 4  # that any contender runs, its warm-up included
 ROUNDS, STEPS, RACE_SEEDS = 5, 150_000, 3
+OTHERS = [name for name in CONTENDERS if name not in ("script", "baseline")]
 
 
 @dataclass
@@ -38,23 +41,14 @@ class Flags:
     Arguments after -- go to the script, and the peers copy them. In a race, the peers keep their own settings.
     """
 
-    script: Path = ALGOS / "ppo_continuous.py"
-    """What to time."""
-    baseline: Path | None = None
-    """A second script to time with the same arguments, such as a fork's original."""
-    env_id: str = "HalfCheetah-v4"
-    """The environment."""
-    to_score: float | None = None
-    """Race to this training return, instead of timing steps."""
-    against: list[str] | None = None
-    """None or more of envpool, rl_games, rl_games-compile, sb3, sb3-envpool, sb3-defaults, compile, track and float32.
-    By default envpool, rl_games, sb3 and sb3-defaults, or in a race the two libraries."""
-    rounds: Annotated[int | None, whole(1, 1000)] = None
-    """By default 5. In a race 3, on seeds from 1."""
-    steps: Annotated[int | None, whole(1, MAX_STEPS)] = None
-    """Per round, by default 150,000. Slower peers take fewer."""
-    csv: Path | None = None
-    """Also write every round's figures to this file."""
+    script: Path = ALGOS / "ppo_continuous.py"  # what to time
+    baseline: Path | None = None  # a second script to time with the same arguments, such as a fork's original
+    env_id: str = "HalfCheetah-v4"  # the environment
+    to_score: float | None = None  # race to this training return, instead of timing steps
+    against: Annotated[list[str] | None, arg(metavar=f"[{' '.join(OTHERS)}]")] = None  # if unset, the usual ones
+    rounds: Annotated[int | None, whole(1, 1000)] = None  # if unset 5, or in a race 3, on seeds from 1
+    steps: Annotated[int | None, whole(1, MAX_STEPS)] = None  # per round, if unset 150,000; slower peers take fewer
+    csv: Path | None = None  # also write every round's figures to this file
 
     @property
     def scripts(self) -> dict[str, Path]:
@@ -65,7 +59,7 @@ def check_flags(args: Flags, script_flags: list[str]) -> None:
     for name, path in args.scripts.items():
         if not path.is_file():
             raise ToolError(f"there is no script at {path}. Check --{name}.")
-    others = [name for name in (CONTENDERS if args.to_score is None else RACERS) if name not in ("script", "baseline")]
+    others = [name for name in OTHERS if args.to_score is None or name in RACERS]
     if unknown := [name for name in args.against or [] if name not in others]:
         verb = "be timed" if args.to_score is None else "race"
         raise ToolError(f"{unknown[0]} cannot {verb}. --against takes {', '.join(others)}.")

@@ -10,17 +10,8 @@ from typing import Annotated, Any
 import filelock
 from tyro.conf import UseAppendAction, arg
 
-from benchmark.common.cli import (
-    FAILED,
-    MAX_SEEDS,
-    MAX_WORKERS,
-    ToolError,
-    as_flag,
-    parse_flags_and_rest,
-    require,
-    run_tool,
-    whole,
-)
+from benchmark.common import cli
+from benchmark.common.cli import FAILED, MAX_SEEDS, MAX_WORKERS, ToolError, whole
 from benchmark.common.commands import candidate_commands
 from benchmark.common.locks import locked
 from benchmark.common.machine import count_cores
@@ -33,6 +24,7 @@ from benchmark.tune.confirmation import confirm
 from benchmark.tune.search_space import Space, fit_to_script, parse_space
 
 FIRST_TUNING_SEED = 101
+Entries = Annotated[UseAppendAction[list[list[str]]], arg(metavar="FLAG=VALUES ...")]
 
 
 @dataclass
@@ -44,24 +36,15 @@ class Flags:
     Arguments after -- go to every run. Trials use seeds from 101. The winner and the defaults then run on seeds from 1.
     """
 
-    env_ids: list[str]
-    """The environments."""
-    search: Annotated[UseAppendAction[list[list[str]]], arg(metavar="FLAG=VALUES ...")] = field(default_factory=list)
-    """Required. VALUES is LOW:HIGH, LOW:HIGH:log or A,B,C."""
-    command: str | None = None
-    """The script and its fixed flags. By default, the PPO script that fits each environment."""
-    reference: ReferenceFlag = field(default_factory=list)
-    """The returns that count as 0 and 1 on an environment."""
-    trials: Annotated[int, whole(1, 100_000)] = 20
-    """In all, counting those of earlier calls."""
-    num_seeds: Annotated[int, whole(1, MAX_SEEDS)] = 2
-    """Per environment in a trial."""
-    final_seeds: Annotated[int, whole(1, FIRST_TUNING_SEED - 1)] = 3
-    """Per environment in the final comparison."""
-    workers: Annotated[int, whole(1, MAX_WORKERS)] = field(default_factory=count_cores)
-    """Trials at a time."""
-    out_dir: Path = Path("runs/tune")
-    """For the study and its runs."""
+    env_ids: list[str]  # the environments
+    search: Entries = field(default_factory=list)  # required; VALUES is LOW:HIGH, LOW:HIGH:log or A,B,C
+    command: str | None = None  # the script and its fixed flags; if unset, the PPO script that fits each environment
+    reference: ReferenceFlag = field(default_factory=list)  # the returns that count as 0 and 1 on an environment
+    trials: Annotated[int, whole(1, 100_000)] = 20  # in all, counting those of earlier calls
+    num_seeds: Annotated[int, whole(1, MAX_SEEDS)] = 2  # per environment in a trial
+    final_seeds: Annotated[int, whole(1, FIRST_TUNING_SEED - 1)] = 3  # per environment in the final comparison
+    workers: Annotated[int, whole(1, MAX_WORKERS)] = field(default_factory=count_cores)  # trials at a time
+    out_dir: Path = Path("runs/tune")  # for the study and its runs
 
 
 def choose_references(env_ids: list[str], given: dict[str, Reference]) -> dict[str, Reference]:
@@ -88,19 +71,19 @@ def study_settings(runs: list[PlannedRun], space: Space, references: dict[str, R
         "--reference": references,
         "script's source": sorted({source_digest(run.command.source) for run in runs}),
         **{f"source of {run.env_id}": source for run in runs if (source := env_source(run.config))},
-        **{as_flag(name): value for name, value in hyperparameters(runs[0].config).items()},
+        **{cli.as_flag(name): value for name, value in hyperparameters(runs[0].config).items()},
     }
 
 
 def main(argv: list[str]) -> int:
-    args, script_flags = parse_flags_and_rest(Flags, argv, "tune")
+    args, script_flags = cli.parse_flags_and_rest(Flags, argv, "tune")
     env_ids = list(dict.fromkeys(args.env_ids))
     space = parse_space([entry for entries in args.search for entry in entries])
     if not env_ids or not space:
         raise ToolError("give --env-ids and --search, as in --env-ids Hopper-v4 --search gae-lambda=0.8:1")
     references = choose_references(env_ids, parse_references(args.reference))
     commands = candidate_commands(args.command, script_flags)
-    require("tuning", "optuna")
+    cli.require("tuning", "optuna")
     from benchmark.tune.study import ENDED, Search, describe, open_study
 
     with caught_signals() as signals, contextlib.ExitStack() as held:
@@ -136,4 +119,4 @@ def main(argv: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    run_tool(main)
+    cli.run_tool(main)
