@@ -11,7 +11,9 @@ from benchmark.common.run_directories import UnusableRunError, is_number, read_r
 
 KEPT_FOLDER = "checkpoints"
 KEPT_SCORES = "kept_scores.jsonl"  # a row for each kept policy, written by benchmark.evaluate --all
+BEST = "best.pt"
 EVAL_RETURN = "eval/episodic_return"
+EVAL_SUCCESS = "eval/success_rate"
 MAX_STEPS_LISTED = 12
 
 
@@ -53,7 +55,9 @@ def pick_policy(run_dir: Path, checkpoint: str | None) -> Path:
     """What to give a script's `load_policy` or `evaluate` for --checkpoint: `best`, a step, or None for the latest."""
     if checkpoint is None:
         return run_dir
-    policies = kept_policies(run_dir)
+    policies, best = kept_policies(run_dir), run_dir / KEPT_FOLDER / BEST
+    if checkpoint == "best" and best.exists() and not (run_dir / KEPT_SCORES).exists():
+        return best  # that of --eval-every
     if not policies:
         raise ToolError(
             f"there are no kept policies in {run_dir / KEPT_FOLDER}. Pass the directory of one run that was trained "

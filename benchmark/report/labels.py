@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from benchmark.common.cli import ToolError
-from benchmark.common.run_directories import Experiment, FinishedRun
+from benchmark.common.run_directories import Experiment, FinishedRun, initial_weights
 
 MAX_MARKS = 3  # differences that a label spells out; with more, it gives a digest
 
@@ -20,19 +20,16 @@ def default_labels(runs: Iterable[FinishedRun]) -> dict[Experiment, str]:
         group = list(experiments.values())
         flags = sorted({flag for run in group for flag in run.settings})
         differing = [flag for flag in flags if len({repr(run.settings.get(flag)) for run in group}) > 1]
-        marks = {
-            key: [f"{x}={run.settings[x]}" for x in differing if x in run.settings] for key, run in experiments.items()
-        }
+        sources_differ = len({run.source for run in group}) > 1
+        weights_differ = len({initial_weights(run.config) for run in group} - {None}) > 1
         for experiment, run in experiments.items():
-            own = marks[experiment] + [f"source {run.source}"] * (len({run.source for run in group}) > 1)
-            alike = [
-                key
-                for key, other in experiments.items()
-                if (marks[key], other.source) == (marks[experiment], run.source)
-            ]
-            if len(own) > MAX_MARKS or len(alike) > 1:  # as when only the weights of --init-from differ
-                own = [experiment.digest]
-            labels[experiment] = f"{name} ({', '.join(own)})" if own else name
+            marks = [f"{flag}={run.settings[flag]}" for flag in differing if flag in run.settings]
+            marks += [f"source {run.source}"] * sources_differ + [
+                f"weights {initial_weights(run.config)}"
+            ] * weights_differ
+            if len(marks) > MAX_MARKS:
+                marks = [experiment.digest]
+            labels[experiment] = f"{name} ({', '.join(marks)})" if marks else name
     return labels
 
 
@@ -42,20 +39,23 @@ def label_experiments(
     """Each experiment's label: first those in `order`, then those `given` a label, then the rest alphabetically."""
     defaults = default_labels(runs)
 
-    def find(name: str, *namings: dict[Experiment, str]) -> Experiment:
-        """By its label, or by a folder that holds runs of no other experiment."""
-        for naming in namings:
-            if found := [experiment for experiment, label in naming.items() if label == name]:
-                return found[0]
-        inside = {run.experiment for run in runs if name and run.dir.resolve().is_relative_to(Path(name).resolve())}
-        if len(inside) != 1:
+    def find(name: str, labels: dict[Experiment, str]) -> list[Experiment]:
+        """By a label, a name or a folder."""
+        found = [key for key in labels if name == labels[key]] or [key for key in labels if name == defaults[key]]
+        found = found or [run.experiment for run in runs if run.dir.resolve().is_relative_to(Path(name).resolve())]
+        if not found:
             choices = "".join(f"\n  {label}" for label in sorted(defaults.values()))
             raise ToolError(f"{name!r} is neither an experiment nor the folder of one. The experiments are:{choices}")
-        return inside.pop()
+        return found
 
-    renamed = {find(name, defaults): text for name, text in given}
+    renamed = {experiment: text for name, text in given for experiment in find(name, defaults)}
     labels = defaults | renamed
-    if repeated := [text for text in renamed.values() if list(labels.values()).count(text) > 1]:
-        raise ToolError(f"two experiments would be called {repeated[0]!r}. Give each a --label of its own.")
-    ranked = [*(find(name, labels, defaults) for name in order), *renamed, *sorted(labels, key=labels.__getitem__)]
-    return {experiment: labels[experiment] for experiment in ranked}
+    owners: dict[tuple[str, str], Experiment] = {}
+    for run in runs:  # experiments on different tasks may share a label, and then count as one
+        label = labels[run.experiment]
+        if owners.setdefault((run.task, label), run.experiment) != run.experiment:
+            raise ToolError(f"two experiments would be called {label!r} on {run.task}. Give each a --label of its own.")
+    first = [experiment for name in order for experiment in find(name, labels)]
+    return {
+        experiment: labels[experiment] for experiment in [*first, *renamed, *sorted(labels, key=labels.__getitem__)]
+    }

@@ -102,9 +102,11 @@ def ask_script(command: Command, env_id: str, signals: list[int]) -> dict[str, A
         own = [f"--env-id={env_id}", f"--run-dir={run_dir}", "--track=False", "--compile=False"]
         words = [*command.launcher, str(command.freeze(Path(scratch))), *command.flags, *own]
         child = Child(words, run_dir / "output.log", command.variables)
-        while child.process.poll() is None and not read_args(run_dir) and not signals:
-            time.sleep(POLL_SECONDS)
-        child.stop(force=True)
+        try:
+            while child.process.poll() is None and not read_args(run_dir) and not signals:
+                time.sleep(POLL_SECONDS)
+        finally:
+            child.stop(force=True)
         if child.process.wait() == BAD_INPUT:
             return child.error()
         return read_config(run_dir) if read_args(run_dir) else {}

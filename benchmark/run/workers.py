@@ -31,7 +31,7 @@ class Workers:
     def each(
         self, job: Callable[[Any, Slot], None], items: Sequence[Any], show: Callable[[], None] = lambda: None
     ) -> None:
-        """Call `job` for each item as a slot comes free, and meanwhile `show` in this thread. A signal ends it early."""
+        """Call `job` for each item as a slot comes free, and meanwhile `show` in this thread. A signal stops it."""
         queue = iter(items)
 
         def work(slot: Slot) -> None:

@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import platform
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,8 @@ from typing import Annotated, Any
 
 from tyro.conf import arg
 
-from benchmark.common.cli import MAX_STEPS, ToolError, parse_flags_and_rest, run_tool, whole
+from benchmark.common.cli import MAX_STEPS, ToolError, as_flag, parse_flags_and_rest, run_tool, whole
+from benchmark.common.commands import Command
 from benchmark.common.files import write_whole
 from benchmark.common.machine import count_cores
 from benchmark.common.processes import exiting_on_signals
@@ -18,6 +20,7 @@ from benchmark.common.run_directories import read_config, read_metrics
 from benchmark.common.scripts import ALGOS
 from benchmark.common.tables import Number
 from benchmark.common.traits import read_traits
+from benchmark.run.plan import ask_script
 from benchmark.speed.contenders import CONTENDERS, RACERS, USUAL, peer_words, usual_racers
 from benchmark.speed.peers.published import TASKS
 from benchmark.speed.race import PATIENCE, Finishes, finish_table, race_table, run_to_score
@@ -91,6 +94,14 @@ def train_one_batch(script: Path, flags: list[str], run_dir: Path) -> dict[str, 
     return read_config(run_dir)
 
 
+def derived_flags(script: Path, flags: list[str], env_id: str) -> list[str]:
+    """What the script chooses for its real budget. A timed run is shorter, and would choose something else."""
+    config = ask_script(Command([sys.executable], script.absolute(), script.read_bytes(), flags), env_id, signals=[])
+    if isinstance(config, str):
+        raise ToolError(f"{script.name} refuses: {config}")
+    return [f"{as_flag(name)}={config['args'][name]}" for name in config.get("derived", ())]
+
+
 def time_steps(names: list[str], args: Flags, flags: list[str], sample: Path) -> None:
     """`sample` is a run of the script, for the peers to copy. The rounds' runs go beside it."""
     settings, traits = read_config(sample)["args"], read_traits(args.script)
@@ -100,6 +111,11 @@ def time_steps(names: list[str], args: Flags, flags: list[str], sample: Path) ->
     if "learning_starts" in settings:  # the steps before it cost next to nothing, so they must be warm-up
         flags = [*flags, f"--learning-starts={settings['batch_size']}"]
     starts = {name: [str(path), *flags, *read_traits(path).speed_flags] for name, path in args.scripts.items()}
+    if read_config(sample).get("derived"):
+        for name, path in args.scripts.items():
+            starts[name] += derived_flags(path, flags, settings["env_id"])
+        sample = sample.with_name("derived")
+        train_one_batch(args.script, starts["script"][1:], sample)
     batch_size = read_metrics(sample)[0]["global_step"]
     timings: Timings = {name: [] for name in names if name not in unfit}
     for number in range(1, (args.rounds or ROUNDS) + 1):

@@ -60,7 +60,7 @@ def test_each_index_trains_its_own_run_into_the_layout_of_a_local_sweep():
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_retry_resumes():
     flags = toy_flags(env_id=None, run_dir=None, total_timesteps=1280, env_kwargs={"delay": 0.002})
     _, config_map, job = write_manifest("--env-ids", "toy_envs:Steps-v0", "--num-seeds", "1", "--", *flags)

@@ -253,7 +253,7 @@ def test_the_users_labels_and_order_hold_in_every_table_and_figure():
     ("words", "message"),
     [
         ("runs --label z Z", "'z' is neither an experiment nor the folder of one. The experiments are:\n  a\n  b"),
-        ("runs --order runs", "'runs' is neither"),
+        ("runs --label runs All", "two experiments would be called 'All' on Hopper-v4"),
         ("runs --label a b", "two experiments would be called 'b'"),
         ("runs --title Ant-v4 Ant", "the environments are: Hopper-v4"),
         ("runs --reference Hopper-v4 1 1", "two different numbers"),
@@ -284,6 +284,15 @@ def test_which_way_is_better(words, probability, no_figures):
     report.main(["runs", *words.split()])
     [row] = read_csv(*Path("runs").glob("improvement_*.csv"))
     assert (row["experiment"], row["probability"]) == ("b", probability)
+
+
+def test_one_label_joins_experiments_that_differ_by_task(no_figures):
+    write_run("runs/ours/1", 2483, gamma=0.9)
+    write_run("runs/ours/2", 0, env_id="Ant-v4")
+    report.main(["runs", "--label", "runs/ours", "Ours"])
+    assert [(row["experiment"], row["runs"], row["IQM"]) for row in read_csv("runs/iqm.csv")] == [
+        ("Ours", "2", "0.500")
+    ]
 
 
 def test_evaluations_in_the_log_make_a_curve_and_the_last_is_the_score():

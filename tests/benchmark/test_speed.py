@@ -89,6 +89,14 @@ def test_rounds_alternate_and_each_script_gets_its_own_speed_flags(capsys):
     )
 
 
+def test_a_script_is_timed_on_what_it_derives_from_its_real_budget():
+    chooses = 'dict(args=args | dict(num_envs=2 if "--total-timesteps=1" in sys.argv else 64), derived=["num_envs"]'
+    source = STUB.replace("RATE", "1").replace("dict(args=args", chooses)
+    Path("ours.py").write_text(source.replace("sys.argv[-1]", 'next(x for x in sys.argv if "--run-dir" in x)'))
+    speed.main("--script ours.py --against --rounds 1".split())
+    assert Path("calls").read_text().splitlines()[-1].endswith("--num-envs=64")
+
+
 @pytest.mark.parametrize(("name", "message"), [("sb3", "sb3 cannot do what fork.py does"), ("sb4", "takes .* sb3, ")])
 def test_a_peer_that_does_not_fit_is_refused(name, message):
     Path("fork.py").write_text(STUB.replace("RATE", "1"))

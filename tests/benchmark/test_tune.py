@@ -73,8 +73,8 @@ def test_finds_one_setting_for_two_scales_and_confirms_it_on_fresh_seeds(capsys)
     output = capsys.readouterr().out
     assert len(trials()) == 20 and "failed (non-finite loss)" in output
     for trial in trials("COMPLETE"):
-        x, bonus = trial.params["x"], trial.params["mode"] == "b"
-        assert trial.value == pytest.approx((1 - (x - 0.3) ** 2 + bonus) / 2, abs=1e-3)
+        x, bonus = float(trial.user_attrs["flags"][0].removeprefix("--x=")), trial.params["mode"] == "b"
+        assert trial.value == pytest.approx((1 - (x - 0.3) ** 2 + bonus) / 2)
     assert {args["seed"] for args in run_args("trials")} == {101}
     assert sorted(args["seed"] for args in run_args("final")) == [1] * 4 + [2] * 4
     assert "| defaults | 0.6400 ± 0.0000 | 640.0 ± 0.0 |" in " ".join(output.split())
