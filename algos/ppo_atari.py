@@ -233,12 +233,12 @@ class Screen:
     def __init__(self, shape: list[int]) -> None:
         self.name, self.keys, self.shape = "obs", (), shape
 
-    def find(self, obs: Any) -> Tensor:
+    def find(self, obs: Any) -> np.ndarray:
         """One raw observation or a batch."""
         array = np.require(obs, requirements="CW")
         if array.dtype != np.uint8 or tuple(self.shape) not in (array.shape, array.shape[1:]):
             raise UsageError(f"expected uint8 of shape {self.shape}, or a batch, not {array.dtype} {[*array.shape]}.")
-        return torch.from_numpy(array)
+        return array
 
 
 @dataclass
@@ -260,7 +260,7 @@ class Spaces:
 
     def read(self, obs: Any) -> np.ndarray:
         """Images stay as they are until `to_frames`."""
-        return self.entries[0].find(obs).numpy()
+        return self.entries[0].find(obs)
 
     def to_frames(self, obs: np.ndarray | Tensor, device: torch.device | None = None) -> Tensor:
         """Observations as uint8 [batch, height, width, channels], scaled to the preset's size."""
@@ -274,7 +274,7 @@ class Spaces:
             frames = frames.pin_memory().to(device, non_blocking=True)
         return frames.contiguous()
 
-    def to_bounds(self, actions: Tensor) -> Tensor:
+    def to_bounds(self, actions: Any) -> Any:
         return actions + self.action_start
 
 
@@ -665,7 +665,7 @@ def collect(act: Callable[..., Decision], envs: "Envs", run: "Run", rollout: Rol
             rollout.actions[t] = decision.actions
             rollout.log_probs[t] = decision.log_probs
             rollout.values[t] = decision.values
-            actions = spaces.to_bounds(decision.actions).cpu().numpy()
+            actions = spaces.to_bounds(decision.actions.cpu().numpy())
         with run.timer("simulator"):
             step = envs.step(actions)
         steps.append(dict(rewards=step.rewards, terminated=step.terminated, done=step.done, real=step.real))
@@ -801,7 +801,7 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
     first, form = module.entries[0], module.spaces.action_form
 
     def policy(obs: Any, episode_start: Any = None) -> np.ndarray:
-        arrays = {entry.name: entry.find(obs) for entry in module.entries}
+        arrays = {entry.name: torch.from_numpy(entry.find(obs).copy()) for entry in module.entries}
         actions = check_finite("action", module(arrays).numpy())
         return actions[0] if arrays[first.name].ndim == len(first.shape) else actions
 
@@ -814,11 +814,12 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
 FORMAT = 2  # of a run directory
 SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
 SHA = hashlib.sha256(SOURCE).hexdigest()
-EXTRAS = "init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs"  # optional flags
-EXTRAS += " eval_every stop_at_return stop_at_success curriculum"
-# A resumed run may change these flags, because they do not affect what is learned.
-FREE_FLAGS = "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds track"
-FREE_FLAGS += " keep_every eval_episodes capture_video exp_name wandb_project_name wandb_entity tensorboard log_info"
+# The flags that need the project, and those that a resumed run may change, since they do not affect what is learned.
+EXTRAS = """init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs eval_every
+    eval_env_kwargs stop_at_return stop_at_success curriculum""".split()
+FREE_FLAGS = """cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds
+    keep_every eval_episodes eval_every capture_video exp_name track wandb_project_name wandb_entity tensorboard
+    log_info""".split()
 NEEDS = {"wandb_project_name": "track", "wandb_entity": "track", "checkpoint_seconds": "save_model"}
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")]
 NO_LIMIT = 2**31 - 1  # a pool's max_episode_steps, if the task has no time limit
@@ -926,6 +927,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     """One environment per seed, behind envpool's interface. With a `batch_size`, envpool's are asynchronous."""
     if (task := envpool_task(args)) is None:
         return from_project("adapters", f"{args.env_id} is not an envpool id, so it").open_pool(args, seeds)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
@@ -1073,7 +1075,7 @@ class Run(contextlib.ExitStack):
     def start(self) -> bool:
         """Begin or resume. False if the run has finished already."""
         args, is_finished = self.args, (self.path / "result.json").exists()
-        extras = [flag(name) for name in EXTRAS.split() if getattr(args, name, []) != getattr(Args, name, [])]
+        extras = [flag(name) for name in EXTRAS if getattr(args, name, []) not in (getattr(Args, name, []), {})]
         if not is_finished and (extras or not envpool_task(args)):  # first, so that a refusal leaves no directory
             from_project("extras", " ".join(extras)).attach(self)
         self.claim_directory(is_finished)
@@ -1136,7 +1138,7 @@ class Run(contextlib.ExitStack):
         ours = "config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "checkpoints"
         if any((self.path / name).exists() for name in ours):
             stored, flags = load_config(self.path), self.config["args"]
-            names = [x for x in flags if x not in FREE_FLAGS.split() and stored["args"].get(x) != flags[x]]
+            names = [x for x in flags if x not in FREE_FLAGS and stored["args"].get(x) != flags[x]]
             changes = [f"{flag(name)} was {stored['args'].get(name)!r}, now {flags[name]!r}" for name in names]
             if changes or stored.get("source_sha256") != SHA:
                 raise UsageError(
@@ -1296,17 +1298,11 @@ def score_policy(
                 if len(first) == len(envs.obs):
                     break
             games += [first.get(i, {"episodic_return": float(x), "cut": 1}) for i, x in enumerate(envs.scores)]
-    returns, sums = [game["episodic_return"] for game in games[:episodes]], Counter[str]()
-    for game in games[:episodes]:
-        sums.update(game)
-    if sums["cut"]:
-        warnings.warn(f"{sums['cut']} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
-    result = {
-        "eval_returns": returns,
-        "eval_return": sum(returns) / episodes if returns else None,
-        "eval_cut": sums["cut"],
-    }
-    return result | ({"eval_success_rate": sums["success_rate"] / episodes} if "success_rate" in sums else {})
+    returns, successes = ([game.get(name) for game in games[:episodes]] for name in ("episodic_return", "success_rate"))
+    if cut := sum("cut" in game for game in games[:episodes]):
+        warnings.warn(f"{cut} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
+    result = dict(eval_returns=returns, eval_return=sum(returns) / episodes if episodes else None, eval_cut=cut)
+    return result | ({"eval_success_rate": successes.count(1) / episodes} if set(successes) - {None} else {})
 
 
 def evaluate(run_dir: str | Path, *, episodes: int = 10, video: str | Path | None = None, **how: Any) -> list[float]:
