@@ -689,7 +689,8 @@ class EncoderOptimizer(FlatAdam):
 
         squares = kept.setdefault("squares", torch.zeros_like(momentum))  # a running mean, as in Adam
         squares.lerp_(rotate(grad, bases).float().square_(), 0.01)
-        spread = (squares / (1 - 0.99 ** (count + 1))).sqrt_().add_(1e-8)
+        spread = (squares / (1 - 0.99 ** (count + 1))).sqrt_().add_(1e-8)  # both means start at 0, so correct them
+        spread *= 1 - 0.9 ** (count + 1)  # this is the momentum's correction
         step = (rotate(momentum.to(self.dtype), bases) / spread).clamp_(-self.MAX_STEP, self.MAX_STEP)
         return rotate(step.to(self.dtype), {axis: basis.T for axis, basis in bases.items()})  # and back
 
