@@ -1,4 +1,4 @@
-"""Pin a release: run its code, and store what every later release must still accept.
+"""Pin a release: run its code, and store the runs that every later release must open.
 
     git worktree add ../release COMMIT
     python tests/repo/releases/record.py ../release COMMIT
@@ -6,7 +6,7 @@
 This writes COMMIT.tar.xz beside this file, where tests/repo/test_release_*.py find it. Commit it, and never record
 it again. A new script needs an entry in `record_runs.RUNS`. The archive holds:
 
-    manifest.json   command lines, names, arguments, environment ids, extras, and each run's flags and scores
+    manifest.json   each run's flags and scores
     finished/       run directories
     unfinished/     each script's run as it was when SIGTERM stopped it
     traces/         for each run, observations and the actions that its policy took on them
@@ -20,8 +20,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from record_interface import record_interface
-from record_runs import record_runs
+from record_runs import RUNS, record_runs
 from stored_releases import FOLDER
 
 
@@ -39,12 +38,12 @@ def main():
         parser.error(f"{checkout} has no algos/. Pass the root of the release's checkout.")
     if archive.exists():
         parser.error(f"{archive} exists, and a release is recorded only once. Pass another name.")
+    if missing := {path.stem for path in checkout.glob("algos/[!_]*.py")} - RUNS.keys():
+        parser.error(f"record_runs.RUNS lacks {sorted(missing)}. Add a run of each script.")
     sys.path.insert(0, str(checkout))
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        manifest = record_interface(checkout) | {"runs": record_runs()}
-        assert not (missing := manifest["scripts"].keys() - manifest["runs"].keys()), f"RUNS lacks {missing}"
-        Path("manifest.json").write_text(json.dumps(manifest))
+        Path("manifest.json").write_text(json.dumps({"runs": record_runs()}))
         files = [path for path in Path().glob("*/**/*") if path.is_file() and "__pycache__" not in path.parts]
         files.sort(key=lambda path: (path.name, path.parts[1:]))  # like files lie together, and compress together
         for path in [Path("manifest.json"), *files]:

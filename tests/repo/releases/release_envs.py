@@ -6,7 +6,8 @@ policy that has lost its normaliser acts differently.
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 EPISODE_STEPS = 5
 CENTRE, SPREAD = np.array([10, -3, 0.5]), np.array([4, 0.2, 1])
@@ -105,5 +106,99 @@ class Screen(Choose):
         return tiles.astype(np.uint8).repeat(14, 1).repeat(14, 2)
 
 
-for kind in (Steer, Panel, Aim, Choose, Masked, Screen):
+class Nested(Steer):
+    """A Tuple that holds a Dict. One number is so far from 0 that float32 would round its changes away."""
+
+    FAR = np.array([1e8, 0, 0])
+    far, pair = Box(-np.inf, np.inf, (3,), np.float64), MultiDiscrete([2, 3], start=[-1, 4])
+    observation_space = Tuple([Discrete(2, start=1), Dict(far=far, pair=pair), Box(-1, 1, (2, 1))])
+
+    def observe(self):
+        parts = {"far": self.FAR + super().observe(), "pair": np.array([int(self.cue[1] > 0) - 1, 4 + self.steps % 3])}
+        return 1 + int(self.cue[0] > 0), parts, self.cue[:2, None].astype(np.float32)
+
+
+class FarAim(Aim):
+    """Goals, with an observation far from 0."""
+
+    observation_space = Dict(observation=Nested.far, achieved_goal=Aim.goal, desired_goal=Aim.goal)
+
+    def observe(self):
+        return (obs := super().observe()) | {"observation": Nested.FAR + obs["observation"]}
+
+
+class Cell(Choose):
+    """A Discrete observation, which names the best action."""
+
+    observation_space = Discrete(3, start=5)
+
+    def observe(self):
+        return 5 + int(self.cue.argmax())
+
+
+class Hinted(Choose):
+    """An action mask in `info`, which forbids the best action. It is paid for all the same."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], {"action_mask": self.cue < self.cue.max()}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": self.cue < self.cue.max()}
+
+
+class Rover(Steer):
+    """A camera that is shrunk, a board, a vector far from 0, and an entry for the critic."""
+
+    camera, board = Box(0, 255, (60, 60, 3), np.uint8), Box(0, 1, (2, 3, 3), np.int8)
+    observation_space = Dict(aside=Box(-1, 1, (3,)), board=board, camera=camera, far=Nested.far)
+
+    def observe(self):
+        camera = np.broadcast_to((120 + 100 * self.cue).astype(np.uint8).repeat(20)[:, None, None], (60, 60, 3))
+        board, far = self.np_random.integers(2, size=(2, 3, 3), dtype=np.int8), Nested.FAR + super().observe()
+        return {"aside": self.cue.astype(np.float32), "board": board, "camera": camera.copy(), "far": far}
+
+
+class Team:
+    """Two agents that each play Choose, in PettingZoo's parallel API."""
+
+    possible_agents = agents = ["left", "right"]
+
+    def __init__(self):
+        self.envs = {agent: Choose() for agent in self.possible_agents}
+
+    def observation_space(self, agent):
+        return Choose.observation_space
+
+    def action_space(self, agent):
+        return Choose.action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents, seeds = self.possible_agents, [None, None] if seed is None else [2 * seed, 2 * seed + 1]
+        obs = {agent: self.envs[agent].reset(seed=seed)[0] for agent, seed in zip(self.agents, seeds)}
+        return obs, {agent: {} for agent in self.agents}
+
+    def step(self, actions):
+        columns = zip(*(self.envs[agent].step(actions[agent]) for agent in self.agents))
+        obs, rewards, terminated, truncated, infos = (dict(zip(self.agents, column)) for column in columns)
+        self.agents = [agent for agent in self.agents if not truncated[agent]]
+        return obs, rewards, terminated, truncated, infos
+
+    def close(self):
+        pass
+
+
+class Rows(gym.vector.SyncVectorEnv):
+    """Steer as a batched simulator, which exchanges torch tensors."""
+
+    def __init__(self, num_envs):
+        super().__init__([Steer] * num_envs)
+
+    def reset(self, *, seed=None, options=None):
+        return torch.from_numpy(super().reset(seed=seed)[0]), {}
+
+    def step(self, actions):
+        return *map(torch.from_numpy, super().step(actions.numpy())[:4]), {}
+
+
+for kind in (Steer, Panel, Aim, Choose, Masked, Screen, Nested, FarAim, Cell, Hinted, Rover):
     gym.register(f"Release{kind.__name__}-v0", entry_point=kind, disable_env_checker=True)

@@ -1,7 +1,5 @@
 """What the recorder and the tests share: the archives, and the ways to call a command or a policy."""
 
-import argparse
-import contextlib
 import json
 import runpy
 import sys
@@ -36,29 +34,21 @@ def run_command(target, *words):
     return 0
 
 
-class Stop(BaseException):
-    """Ends a tool before it does any work."""
+def flatten(obs, name="obs"):
+    """The arrays of an observation, by names such as `obs`, `obs.KEY` and `obs.0.KEY`."""
+    if not isinstance(obs, dict | tuple):
+        return {name: obs}
+    parts = obs.items() if isinstance(obs, dict) else enumerate(obs)
+    return {key: x for part, inner in parts for key, x in flatten(inner, f"{name}.{part}").items()}
 
 
-def parse_only(tool, words):
-    """Run a tool until it has parsed its flags. Returns the words that it did not know, or None if it exited."""
-    parse, unknown = argparse.ArgumentParser.parse_known_args, None
-
-    def parse_and_stop(*inputs, **options):
-        nonlocal unknown
-        _, unknown = parse(*inputs, **options)
-        raise Stop
-
-    with mock.patch.object(argparse.ArgumentParser, "parse_known_args", parse_and_stop), contextlib.suppress(Stop):
-        run_command(f"benchmark.{tool}", *words)
-    return unknown
-
-
-def observations_at(trace, index):
-    """A trace holds arrays of [steps, rows, ...]: `starts`, `actions`, and `obs` or, for a Dict, each `obs.KEY`."""
-    if "obs" in trace:
-        return trace["obs"][index]
-    return {name.removeprefix("obs."): trace[name][index] for name in trace if name.startswith("obs.")}
+def observations_at(trace, index, name="obs"):
+    """A trace holds arrays of [steps, rows, ...]: `starts`, `actions`, and those of `flatten`."""
+    if name in trace:
+        return trace[name][index]
+    keys = dict.fromkeys(key.removeprefix(f"{name}.").partition(".")[0] for key in trace if key.startswith(f"{name}."))
+    parts = {key: observations_at(trace, index, f"{name}.{key}") for key in keys}
+    return tuple(parts.values()) if "0" in parts else parts
 
 
 def play(policy, trace):
