@@ -1,6 +1,6 @@
 """The agents of one Unity ML-Agents behavior as a vector environment, with a row for each."""
 
-import warnings
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +9,21 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
-from benchmark.adapters.common import breakdown, refusal, stack
+from benchmark.adapters.errors import RunError, UsageError
+from benchmark.adapters.trees import stack
 from benchmark.adapters.unity_scene import INSTALL, Scene
+from benchmark.adapters.vector import round_up_envs
 
 CENSUS_STEPS = 100  # of the scene, within which every agent must have asked for a decision
 MAX_IDLE_STEPS = 100_000  # of the scene, in which no row asks for one
+CENSUS: dict[str, tuple[int, bool]] = {}  # by a scene's settings: its number of agents, and whether they ever wait
 
 
 def choose_behavior(behaviors: dict[str, Any], given: str | None) -> str:
     """Unity appends the team to a behavior's name, as in Walker?team=0."""
     names = [name for name in behaviors if given in (None, name, name.partition("?")[0])]
     if len(names) != 1:
-        raise refusal(
+        raise UsageError(
             f"one policy plays one behavior, and the scene has {sorted(behaviors)}. "
             'Name one as "behavior" in --env-kwargs.'
         )
@@ -30,7 +33,7 @@ def choose_behavior(behaviors: dict[str, Any], given: str | None) -> str:
 def make_spaces(spec: dict[str, Any]) -> tuple[gym.Space[Any], gym.Space[Any]]:
     branches = spec["branches"]
     if bool(spec["continuous"]) == bool(branches):
-        raise refusal(
+        raise UsageError(
             f"the behavior has {spec['continuous']} continuous actions and {len(branches)} discrete ones. "
             "Give it actions of one kind."
         )
@@ -48,14 +51,19 @@ class Row:
     reward: float = 0.0  # not yet reported
     last_obs: Any = None  # of an episode whose end is not yet reported
     interrupted: bool = False
+    action: Any = None  # that its agent was given, until the outcome is reported
+    has_asked: bool = False  # in the step under way
 
 
 class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
     """A step hands Unity the actions that it asked for, and runs the scene until some row's agent asks again.
 
-    Unity cannot go on without those actions, so the step returns then. A row whose agent has not asked repeats its
-    observation, and its next action is ignored. An episode's end is reported once the row's next episode has begun.
+    Unity cannot go on without those actions, so the step returns then. A row whose agent has not asked waits: it
+    repeats its observation, pays 0, and ignores its next action. `has_decided` marks the rows for which the step
+    completed a transition. An episode's end is reported once the row's next episode has begun.
     """
+
+    can_wait = True
 
     def __init__(
         self,
@@ -67,13 +75,30 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
         **kwargs: Any,
     ) -> None:
         if not isinstance(python, str):
-            raise refusal(f'--env-kwargs must name a Python with mlagents-envs, as "python": "PATH". {INSTALL}')
+            raise UsageError(f'--env-kwargs must name a Python with mlagents-envs, as "python": "PATH". {INSTALL}')
         if "render_mode" in kwargs:
-            raise refusal("Unity scenes draw in their own window, and cannot be recorded here")
+            raise UsageError("Unity scenes draw in their own window, and cannot be recorded here")
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
         self.python, self.given_behavior = python, behavior
         self.settings = {"make": make, "time_scale": time_scale, "kwargs": kwargs}
         self.scene: Scene | None = None
+        self.has_waits = False
+
+    def fit_to_run(self, args: Any, as_is: bool) -> None:
+        """Give every agent a row, since one without would get zeros as actions, and change what the others earn."""
+        if (key := repr([self.python, self.given_behavior, self.settings])) not in CENSUS:
+            self.launch(seed=0)
+            self.row_of: dict[int, int] = {}  # by the agent's id
+            self.ask("report")
+            CENSUS[key] = self.count_agents(enough=math.inf), self.has_waits
+        count, self.has_waits = CENSUS[key]
+        self.check_count(count, args.num_envs)
+        round_up_envs(args, count, "all agents of the scene")
+        self.num_envs = count
+
+    def check_count(self, count: int, wanted: int) -> None:
+        if count < wanted:
+            raise UsageError(f"the scene has {count} agents of the behavior. Pass --num-envs {count}.")
 
     def launch(self, seed: int) -> None:
         self.close_extras()
@@ -103,14 +128,15 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
         self.asking: list[int] = report["asking"]["ids"]
         return report
 
-    def count_agents(self) -> int:
-        """Until there are enough. An agent may come back from an ending under a new id."""
-        in_play, most = set(self.asking), 0
+    def count_agents(self, enough: float) -> int:
+        """An agent may come back from an ending under a new id."""
+        in_play, most, fewest = set(self.asking), 0, math.inf
         for _ in range(CENSUS_STEPS):
-            if (most := max(most, len(in_play))) >= self.num_envs:
+            if (most := max(most, len(in_play))) >= enough:
                 break
-            report = self.ask("step")
+            fewest, report = min(fewest, len(self.asking) or fewest), self.ask("step")
             in_play = in_play - set(report["ended"]["ids"]) | set(self.asking)
+        self.has_waits |= fewest < most
         return most
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
@@ -118,12 +144,11 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
         if fresh:
             self.launch(seed or 0)
         self.rows = [Row() for _ in range(self.num_envs)]
-        self.row_of: dict[int, int] = {}  # by the agent's id
+        self.row_of = {}
         self.spares: set[int] = set()  # agents in the middle of an episode that no row follows
         report = self.ask("report" if fresh else "reset")
         if len(self.asking) < self.num_envs:
-            if (count := self.count_agents()) < self.num_envs:
-                raise refusal(f"the scene has {count} agents of {self.behavior}. Pass --num-envs {count}, or fewer.")
+            self.check_count(self.count_agents(enough=self.num_envs), self.num_envs)
             report = self.ask("reset")
         self.follow(report)
         self.run_until_asked()
@@ -164,31 +189,32 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
             else:
                 self.spares.add(agent)
                 continue
-            self.rows[self.row_of[agent]].obs = self.observation(asking, position)
+            row = self.rows[self.row_of[agent]]
+            row.obs, row.has_asked = self.observation(asking, position), True
 
     def run_until_asked(self) -> None:
         for _ in range(MAX_IDLE_STEPS):
             if any(agent in self.row_of for agent in self.asking):
                 return
             self.follow(self.ask("step"))
-        raise breakdown(
-            f"no agent has asked for a decision in {MAX_IDLE_STEPS:,} steps. Give them a DecisionRequester."
-        )
+        raise RunError(f"no agent has asked for a decision in {MAX_IDLE_STEPS:,} steps. Give them a DecisionRequester.")
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        if sum(agent in self.row_of for agent in self.asking) < self.num_envs:
-            warnings.warn(
-                "The agents decide at different times, so some rows wait, and their actions are ignored. Train with "
-                "PPO, or give all agents one decision period.",
-                stacklevel=1,
-            )
+        for row, action in zip(self.rows, actions):
+            row.action, row.has_asked = action.copy() if row.has_asked else row.action, False
         self.follow(self.ask("step", actions))
         self.run_until_asked()
-        rewards, last_obs = np.array([row.reward for row in self.rows]), [row.last_obs for row in self.rows]
-        done = np.array([row.last_obs is not None and row.agent is not None for row in self.rows])
+        self.has_decided = np.array([row.has_asked and row.action is not None for row in self.rows])
+        self.has_waits |= not self.has_decided.all()
+        rewards, last_obs = (
+            np.array([row.reward for row in self.rows]) * self.has_decided,
+            [x.last_obs for x in self.rows],
+        )
+        done = self.has_decided & [row.last_obs is not None for row in self.rows]
         truncated = done & [row.interrupted for row in self.rows]
-        for row, is_over in zip(self.rows, done):
-            row.reward, row.last_obs = 0.0, None if is_over else row.last_obs
+        for row in self.rows:
+            if row.has_asked:
+                row.reward, row.last_obs, row.action = 0.0, None, None
         obs = stack(self.single_observation_space, [row.obs for row in self.rows])
         return obs, rewards, done & ~truncated, truncated, {"final_obs": last_obs} if done.any() else {}
 

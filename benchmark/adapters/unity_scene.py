@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmark.adapters import unity_worker
-from benchmark.adapters.common import breakdown, refusal
+from benchmark.adapters.errors import RunError, UsageError
 
 CLOSING_SECONDS = 8  # that the child has to close Unity, before it is killed
 INSTALL = "Make one: python3.11 -m venv unity && unity/bin/pip install mlagents-envs==0.28.0 protobuf==3.20.3"
@@ -28,13 +28,13 @@ class Scene:
                 self.process = subprocess.Popen(words, pass_fds=[theirs.fileno()], start_new_session=True)
         except OSError as error:
             self.connection.close()
-            raise refusal(f"cannot start the Python {python!r} ({error.strerror}). {INSTALL}") from error
+            raise UsageError(f"cannot start the Python {python!r} ({error.strerror}). {INSTALL}") from error
         try:
             answer = self.exchange(settings)
             if isinstance(answer, str):
                 lacks_package = any(word in answer for word in ("mlagents_envs'", "exit status", "Descriptors"))
                 advice = f"{python} must have mlagents-envs. {INSTALL}" if lacks_package else "Check --env-kwargs."
-                raise refusal(f"the Unity scene cannot start ({answer}). {advice}")
+                raise UsageError(f"the Unity scene cannot start ({answer}). {advice}")
             self.behaviors: dict[str, Any] = answer
         except BaseException:
             self.close()
@@ -53,7 +53,7 @@ class Scene:
     def ask(self, command: str, behavior: str, actions: np.ndarray | None = None) -> dict[str, Any]:
         answer = self.exchange((command, behavior, actions))
         if isinstance(answer, str):
-            raise breakdown(f"the Unity scene has stopped ({answer}). See its log for the cause, and resume the run.")
+            raise RunError(f"the Unity scene has stopped ({answer}). See its log for the cause, and resume the run.")
         return answer
 
     def close(self) -> None:
