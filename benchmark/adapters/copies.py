@@ -87,9 +87,6 @@ class Copies:
         obs, infos = zip(*(self.envs[i].reset() for i in ids))
         return stack(self.observation_space, obs), RowInfo(infos)
 
-    def select(self, obs: Any, ids: np.ndarray) -> Any:
-        return obs
-
     def step(self, actions: Any) -> tuple[Any, ...]:
         rows = actions if isinstance(actions, np.ndarray) else [take_rows(actions, i) for i in range(self.num_envs)]
         obs, rewards, terminated, truncated, infos = zip(*[env.step(x) for env, x in zip(self.envs, rows)])

@@ -86,5 +86,5 @@ class BoardGame:
 
 def adapt_board_game(pool: Any) -> BoardGame:
     if pool.config["max_num_players"] > 1:
-        raise UsageError("the game has several players. Wrap it as a Gymnasium environment for one.")
+        raise UsageError("the task has several players. Wrap it as a Gymnasium environment for one.")
     return BoardGame(pool)

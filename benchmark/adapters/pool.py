@@ -15,7 +15,7 @@ from benchmark.adapters.actions import flatten_space, split
 from benchmark.adapters.checks import OLD_INTERFACE, OLD_SYMPTOMS
 from benchmark.adapters.errors import RunError, UsageError
 from benchmark.adapters.info import SUCCESS_KEYS, Info
-from benchmark.adapters.trees import NUMERIC, leaves_of
+from benchmark.adapters.trees import NUMERIC, leaves_of, take_rows
 
 NO_LIMIT = 2**31 - 1
 SIGNAL_STATUSES = [128 + x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")]
@@ -80,7 +80,7 @@ class Pool:
             first, self.first = self.first, None
             obs, info = (first or self.backend.start(self.seeds)) if ids is None else self.backend.restart(ids)
             obs = self.show(obs, info)
-            return (obs if ids is None else self.backend.select(obs, ids)), info
+            return (obs if ids is None or len(ids) == len(info.real) else take_rows(obs, ids)), info
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
         with self.guarded():

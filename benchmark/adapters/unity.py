@@ -13,6 +13,7 @@ from benchmark.adapters.errors import RunError, UsageError
 from benchmark.adapters.trees import stack
 from benchmark.adapters.unity_scene import INSTALL, Scene
 from benchmark.adapters.vector import round_up_envs
+from benchmark.adapters.waiting import check_can_wait
 
 CENSUS_STEPS = 100  # of the scene, within which every agent must have asked for a decision
 MAX_IDLE_STEPS = 100_000  # of the scene, in which no row asks for one
@@ -31,17 +32,17 @@ def choose_behavior(behaviors: dict[str, Any], given: str | None) -> str:
 
 
 def make_spaces(spec: dict[str, Any]) -> tuple[gym.Space[Any], gym.Space[Any]]:
-    branches = spec["branches"]
-    if bool(spec["continuous"]) == bool(branches):
-        raise UsageError(
-            f"the behavior has {spec['continuous']} continuous actions and {len(branches)} discrete ones. "
-            "Give it actions of one kind."
-        )
+    branches, actions = spec["branches"], dict[str, Any]()
     entries: dict[str, Any] = {f"sensor_{i}": Box(-np.inf, np.inf, shape) for i, shape in enumerate(spec["shapes"])}
+    if spec["continuous"]:
+        actions["continuous"] = Box(-1, 1, (spec["continuous"],))
     if branches:
+        actions["discrete"] = Discrete(branches[0]) if len(branches) == 1 else MultiDiscrete(branches)
         entries["action_mask"] = MultiBinary(sum(branches))
-        return Dict(entries), Discrete(branches[0]) if len(branches) == 1 else MultiDiscrete(branches)
-    return Dict(entries) if len(entries) > 1 else entries["sensor_0"], Box(-1, 1, (spec["continuous"],))
+    if not actions:
+        raise UsageError("the behavior has no actions. Give it some in its Behavior Parameters.")
+    observations = Dict(entries) if len(entries) > 1 else next(iter(entries.values()))
+    return observations, Dict(actions) if len(actions) > 1 else next(iter(actions.values()))
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Row:
     reward: float = 0.0  # not yet reported
     last_obs: Any = None  # of an episode whose end is not yet reported
     interrupted: bool = False
-    action: Any = None  # that its agent was given, until the outcome is reported
+    is_acting: bool = False  # its agent has been sent an action, whose outcome is not yet reported
     has_asked: bool = False  # in the step under way
 
 
@@ -93,8 +94,14 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
             CENSUS[key] = self.count_agents(enough=math.inf), self.has_waits
         count, self.has_waits = CENSUS[key]
         self.check_count(count, args.num_envs)
+        if self.has_waits and not as_is:
+            check_can_wait(args)
         round_up_envs(args, count, "all agents of the scene")
         self.num_envs = count
+
+    @property
+    def is_waiting(self) -> np.ndarray:
+        return np.array([row.is_acting for row in self.rows])
 
     def check_count(self, count: int, wanted: int) -> None:
         if count < wanted:
@@ -114,16 +121,21 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
             self.launch(seed=0)
         return super().__getattribute__(name)
 
-    def ask(self, command: str, actions: np.ndarray | None = None) -> dict[str, Any]:
+    def ask(self, command: str, actions: Any = None) -> dict[str, Any]:
         """Agents that have no row, or all if there are no `actions`, get zeros, as they do from Unity by default."""
         assert self.scene is not None
-        moves = None
+        moves = {}
         if command == "step":
-            space = self.single_action_space
-            moves = np.zeros((len(self.asking), int(np.prod(space.shape or 1))), space.dtype)
+            spec = self.scene.behaviors[self.behavior]
+            moves["continuous"] = np.zeros((len(self.asking), spec["continuous"]), np.float32)
+            moves["discrete"] = np.zeros((len(self.asking), len(spec["branches"])), np.int32)
+        if actions is not None:
+            parts = (
+                actions if isinstance(actions, dict) else {"discrete" if spec["branches"] else "continuous": actions}
+            )
             for position, agent in enumerate(self.asking):
-                if actions is not None and agent in self.row_of:
-                    moves[position] = actions[self.row_of[agent]]
+                for kind in parts if agent in self.row_of else ():
+                    moves[kind][position] = parts[kind][self.row_of[agent]]
         report = self.scene.ask(command, self.behavior, moves)
         self.asking: list[int] = report["asking"]["ids"]
         return report
@@ -199,12 +211,12 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
             self.follow(self.ask("step"))
         raise RunError(f"no agent has asked for a decision in {MAX_IDLE_STEPS:,} steps. Give them a DecisionRequester.")
 
-    def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        for row, action in zip(self.rows, actions):
-            row.action, row.has_asked = action.copy() if row.has_asked else row.action, False
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        for row in self.rows:
+            row.is_acting, row.has_asked = row.is_acting or row.has_asked, False
         self.follow(self.ask("step", actions))
         self.run_until_asked()
-        self.has_decided = np.array([row.has_asked and row.action is not None for row in self.rows])
+        self.has_decided = np.array([row.has_asked and row.is_acting for row in self.rows])
         self.has_waits |= not self.has_decided.all()
         rewards, last_obs = (
             np.array([row.reward for row in self.rows]) * self.has_decided,
@@ -214,7 +226,7 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
         truncated = done & [row.interrupted for row in self.rows]
         for row in self.rows:
             if row.has_asked:
-                row.reward, row.last_obs, row.action = 0.0, None, None
+                row.reward, row.last_obs, row.is_acting = 0.0, None, False
         obs = stack(self.single_observation_space, [row.obs for row in self.rows])
         return obs, rewards, done & ~truncated, truncated, {"final_obs": last_obs} if done.any() else {}
 

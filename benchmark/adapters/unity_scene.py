@@ -50,7 +50,7 @@ class Scene:
             code = self.process.returncode
             return f"its process ended with {signal.Signals(-code).name if code < 0 else f'exit status {code}'}"
 
-    def ask(self, command: str, behavior: str, actions: np.ndarray | None = None) -> dict[str, Any]:
+    def ask(self, command: str, behavior: str, actions: dict[str, np.ndarray]) -> dict[str, Any]:
         answer = self.exchange((command, behavior, actions))
         if isinstance(answer, str):
             raise RunError(f"the Unity scene has stopped ({answer}). See its log for the cause, and resume the run.")

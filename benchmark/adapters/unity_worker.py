@@ -104,8 +104,7 @@ def serve(connection: Connection) -> None:
             if command == "reset":
                 scene.reset()
             elif command == "step":
-                kind = "continuous" if actions.dtype.kind == "f" else "discrete"
-                scene.set_actions(behavior, ActionTuple(**{kind: actions}))
+                scene.set_actions(behavior, ActionTuple(**actions))
                 scene.step()
             send(connection, report(scene, behavior))
     finally:

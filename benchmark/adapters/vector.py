@@ -77,9 +77,6 @@ class Vector:
             self.keep(*self.env.reset(options={"reset_mask": np.isin(range(self.num_envs), ids)}), self.real)
         return self.latest
 
-    def select(self, obs: Any, ids: np.ndarray) -> Any:
-        return take_rows(obs, ids)
-
     def step(self, actions: Any) -> tuple[Any, ...]:
         obs, rewards, terminated, truncated, entries = self.env.step(actions)
         real, self.real = self.real, np.ones(self.num_envs, bool)

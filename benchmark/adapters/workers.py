@@ -123,9 +123,6 @@ class Workers:
             obs, info = self.env.reset(options={"reset_mask": np.isin(range(self.num_envs), ids)})
         return take_rows(obs, ids), self.unpack(info, ids)
 
-    def select(self, obs: Any, ids: np.ndarray) -> Any:
-        return obs
-
     def step(self, actions: Any) -> tuple[Any, ...]:
         with self.watched():
             *outcome, packed = self.env.step(actions)
