@@ -152,24 +152,24 @@ class Entry:
         self.name = ".".join(map(str, self.keys)) or "obs"
         self.size = sum(map(len, self.choices)) or math.prod(self.shape)  # as a vector
 
-    def find(self, obs: Any) -> Tensor:
+    def find(self, obs: Any) -> np.ndarray:
         """Its part of one raw observation or of a batch."""
         try:
-            array = np.require(functools.reduce(operator.getitem, self.keys, obs), requirements="CW")
+            array = np.asarray(functools.reduce(operator.getitem, self.keys, obs))
         except (KeyError, IndexError, TypeError):
             raise UsageError(f"an observation must have the entry {self.name}, of shape {self.shape}.") from None
         if tuple(self.shape) not in (array.shape, array.shape[1:]):
             raise UsageError(f"expected {self.name} of shape {self.shape}, or a batch, not {list(array.shape)}.")
-        for numbers, values in zip(array.reshape(-1, math.prod(self.shape)).T, self.choices):
-            if numbers.min() < values[0] or numbers.max() > values[-1]:
+        for i, values in enumerate(self.choices):
+            if (numbers := array.reshape(-1, len(self.choices))[:, i]).min() < values[0] or numbers.max() > values[-1]:
                 raise UsageError(f"{self.name} is {numbers}, outside its space of {values[0]} to {values[-1]}.")
-        return torch.from_numpy(array)
+        return array
 
-    def to_vector(self, x: Tensor) -> Tensor:
-        """A batch as [rows, size]. Discrete numbers become one-hot."""
+    def to_vector(self, x: Any, xp: Any) -> Any:
+        """A batch as float64 [rows, size]. Discrete numbers become one-hot."""
         rows = x.reshape(-1, math.prod(self.shape))
-        one_hots = [rows[:, i, None] == torch.tensor(values) for i, values in enumerate(self.choices)]
-        return torch.cat(one_hots, dim=1) if one_hots else rows
+        one_hots = [rows[:, i, None] == xp.asarray(values) for i, values in enumerate(self.choices)]
+        return xp.asarray(xp.concatenate(one_hots, axis=1) if one_hots else rows, dtype=xp.float64)
 
 
 def list_entries(space: Any, keys: list[Any]) -> list[Entry]:
@@ -196,13 +196,13 @@ class DiscreteActions:
     def __post_init__(self) -> None:
         self.parts: list[int] = np.ravel(self.counts).tolist()
         self.choices = [math.prod(self.parts)] if self.joint else self.parts  # for each choice that the policy makes
-        self.first = torch.tensor(self.start)
+        self.first = np.array(self.start)
 
-    def decode(self, picks: Tensor) -> Tensor:
+    def decode(self, picks: Any, xp: Any) -> Any:
         """From the index of each choice, [rows, len(choices)], to actions."""
         if self.joint:
-            picks = torch.stack([picks // math.prod(self.parts[i + 1 :]) % n for i, n in enumerate(self.parts)], -1)
-        return picks.reshape(-1, *self.first.shape) + self.first
+            picks = xp.stack([picks // math.prod(self.parts[i + 1 :]) % n for i, n in enumerate(self.parts)], -1)
+        return picks.reshape(-1, *self.first.shape) + xp.asarray(self.first)
 
     def check_masks(self, masks: Tensor) -> None:
         if not all(mask.any(-1).all() for mask in masks.split(self.choices, -1)):
@@ -249,20 +249,18 @@ class Spaces:
         starts = [sum(sizes[:i]) for i, entry in enumerate(self.entries) if entry.keys == ["action_mask"]]
         self.mask_columns = slice(starts[0], starts[0] + self.action_size) if starts else None
 
-    def encode(self, arrays: dict[str, Tensor]) -> Tensor:
-        """Arrays by their entry's name, as float32 [rows, obs_size]. Zeros stand in for those that are not given."""
-        given = {x.name: x.to_vector(arrays[x.name]).double() for x in self.entries if x.name in arrays}
-        first = next(iter(given.values()))
-        rows = torch.cat([given.get(x.name, first.new_zeros(first.shape[0], x.size)) for x in self.entries], dim=1)
+    def encode(self, arrays: dict[str, Any], xp: Any = np) -> Any:
+        """Arrays by their entry's name, as float32 [rows, obs_size]. `xp` is the quicker NumPy, or torch for export."""
+        rows = xp.concatenate([entry.to_vector(arrays[entry.name], xp) for entry in self.entries], axis=1)
         if self.obs_origin is None:  # so a number that starts far from 0 is measured from there
-            self.obs_origin = rows[0].where(rows[0].abs() > 1000, 0)
-        return (rows - self.obs_origin).float()
+            self.obs_origin = xp.where(abs(rows[0]) > 1000, rows[0], 0).tolist()
+        return xp.asarray(rows - xp.asarray(self.obs_origin, dtype=xp.float64), dtype=xp.float32)
 
     def read(self, obs: Any) -> np.ndarray:
-        return check_finite("observation", self.encode({x.name: x.find(obs) for x in self.entries}).numpy())
+        return check_finite("observation", self.encode({entry.name: entry.find(obs) for entry in self.entries}))
 
-    def to_bounds(self, actions: Tensor) -> Tensor:
-        return self.discrete.decode(actions).to(getattr(torch, self.action_dtype))
+    def to_bounds(self, actions: Any, xp: Any = np) -> Any:
+        return xp.asarray(self.discrete.decode(actions, xp), dtype=getattr(xp, self.action_dtype))
 
     def check_masks(self, obs: Tensor) -> None:
         if self.mask_columns:
@@ -499,12 +497,12 @@ def collect(agent: Agent, envs: "Envs", run: "Run", noises: Tensor) -> Rollout:
     """Step the environments. Only the actor runs in the loop: values and probabilities are cheaper in one batch."""
     rows = []
     for noise in noises:
-        with run.timer("inference"):
+        with run.timer("inference"), torch.inference_mode():
             obs = envs.obs  # [num_envs, obs_size]
-            actions = agent.policy(agent.normalise(torch.from_numpy(obs))).sample(noise)
+            actions = agent.policy(agent.normalise(torch.from_numpy(obs))).sample(noise).numpy()
         with run.timer("simulator"):
-            step = envs.step(envs.spaces.to_bounds(actions).numpy())
-        rows.append(dict(obs=obs, actions=actions.numpy(), **step._asdict()))
+            step = envs.step(envs.spaces.to_bounds(actions))
+        rows.append(dict(obs=obs, actions=actions, **step._asdict()))
     columns = {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
     columns["log_probs"] = agent.policy(agent.normalise(columns["obs"])).log_prob(columns["actions"])
     return Rollout(**{name: column.to(run.device) for name, column in columns.items()})
@@ -634,9 +632,9 @@ class Policy(nn.Module):
         self.entries = spaces.entries
 
     def forward(self, arrays: dict[str, Tensor]) -> Tensor:
-        policy = self.agent.policy(self.agent.normalise(self.spaces.encode(arrays)))
+        policy = self.agent.policy(self.agent.normalise(self.spaces.encode(arrays, torch)))
         actions = policy.mode() if self.deterministic else policy.sample(torch.randn_like(torch.cat(policy.parts, -1)))
-        return self.spaces.to_bounds(actions)
+        return self.spaces.to_bounds(actions, torch)
 
 
 def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., Any]:
@@ -645,7 +643,7 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
     first, form = module.entries[0], module.spaces.action_form
 
     def policy(obs: Any, episode_start: Any = None) -> np.ndarray:
-        arrays = {entry.name: entry.find(obs) for entry in module.entries}
+        arrays = {entry.name: torch.from_numpy(entry.find(obs).copy()) for entry in module.entries}
         actions = check_finite("action", module(arrays).numpy())
         return actions[0] if arrays[first.name].ndim == len(first.shape) else actions
 
@@ -658,11 +656,12 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
 FORMAT = 2  # of a run directory
 SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
 SHA = hashlib.sha256(SOURCE).hexdigest()
-EXTRAS = "init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs"  # optional flags
-EXTRAS += " eval_every stop_at_return stop_at_success curriculum"
-# A resumed run may change these flags, because they do not affect what is learned.
-FREE_FLAGS = "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds track"
-FREE_FLAGS += " keep_every eval_episodes capture_video exp_name wandb_project_name wandb_entity tensorboard log_info"
+# The flags that need the project, and those that a resumed run may change, since they do not affect what is learned.
+EXTRAS = """init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs eval_every
+    eval_env_kwargs stop_at_return stop_at_success curriculum""".split()
+FREE_FLAGS = """cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds
+    keep_every eval_episodes eval_every capture_video exp_name track wandb_project_name wandb_entity tensorboard
+    log_info""".split()
 NEEDS = {"wandb_project_name": "track", "wandb_entity": "track", "checkpoint_seconds": "save_model"}
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")]
 NO_LIMIT = 2**31 - 1  # a pool's max_episode_steps, if the task has no time limit
@@ -770,6 +769,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     """One environment per seed, behind envpool's interface. With a `batch_size`, envpool's are asynchronous."""
     if (task := envpool_task(args)) is None:
         return from_project("adapters", f"{args.env_id} is not an envpool id, so it").open_pool(args, seeds)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
@@ -917,7 +917,7 @@ class Run(contextlib.ExitStack):
     def start(self) -> bool:
         """Begin or resume. False if the run has finished already."""
         args, is_finished = self.args, (self.path / "result.json").exists()
-        extras = [flag(name) for name in EXTRAS.split() if getattr(args, name, []) != getattr(Args, name, [])]
+        extras = [flag(name) for name in EXTRAS if getattr(args, name, []) not in (getattr(Args, name, []), {})]
         if not is_finished and (extras or not envpool_task(args)):  # first, so that a refusal leaves no directory
             from_project("extras", " ".join(extras)).attach(self)
         self.claim_directory(is_finished)
@@ -980,7 +980,7 @@ class Run(contextlib.ExitStack):
         ours = "config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "checkpoints"
         if any((self.path / name).exists() for name in ours):
             stored, flags = load_config(self.path), self.config["args"]
-            names = [x for x in flags if x not in FREE_FLAGS.split() and stored["args"].get(x) != flags[x]]
+            names = [x for x in flags if x not in FREE_FLAGS and stored["args"].get(x) != flags[x]]
             changes = [f"{flag(name)} was {stored['args'].get(name)!r}, now {flags[name]!r}" for name in names]
             if changes or stored.get("source_sha256") != SHA:
                 raise UsageError(
@@ -1140,17 +1140,11 @@ def score_policy(
                 if len(first) == len(envs.obs):
                     break
             games += [first.get(i, {"episodic_return": float(x), "cut": 1}) for i, x in enumerate(envs.scores)]
-    returns, sums = [game["episodic_return"] for game in games[:episodes]], Counter[str]()
-    for game in games[:episodes]:
-        sums.update(game)
-    if sums["cut"]:
-        warnings.warn(f"{sums['cut']} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
-    result = {
-        "eval_returns": returns,
-        "eval_return": sum(returns) / episodes if returns else None,
-        "eval_cut": sums["cut"],
-    }
-    return result | ({"eval_success_rate": sums["success_rate"] / episodes} if "success_rate" in sums else {})
+    returns, successes = ([game.get(name) for game in games[:episodes]] for name in ("episodic_return", "success_rate"))
+    if cut := sum("cut" in game for game in games[:episodes]):
+        warnings.warn(f"{cut} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
+    result = dict(eval_returns=returns, eval_return=sum(returns) / episodes if episodes else None, eval_cut=cut)
+    return result | ({"eval_success_rate": successes.count(1) / episodes} if set(successes) - {None} else {})
 
 
 def evaluate(run_dir: str | Path, *, episodes: int = 10, video: str | Path | None = None, **how: Any) -> list[float]:
