@@ -50,7 +50,7 @@ def multi_input_policy(work: Workload) -> dict[str, Any]:
             self.layers = torch.nn.ModuleList(layers)
 
         def forward(self, obs: dict[str, Any]) -> Any:
-            return torch.cat([layers(obs[str(i)]) for i, layers in enumerate(self.layers)], dim=1)
+            return torch.cat([layers(obs[name]) for name, layers in zip(work.spaces.record.names, self.layers)], dim=1)
 
     settings = vector_policy(work)
     settings["policy_kwargs"]["features_extractor_class"] = Encoders
@@ -106,8 +106,9 @@ def on_policy(work: Workload, envs: Any) -> Any:
     if work.atari_protocol:
         settings |= encoder_policy(work) | {"env": envs}
     elif work.traits.peer == "ppo-multimodal":
-        vectors = [str(i) for i, entry in enumerate(work.spaces.entries) if entry.dtype != "uint8"]
-        normalised = VecNormalize(sb3_entries(work, envs), gamma=args.gamma, norm_obs_keys=vectors)
+        envs = sb3_entries(work, envs)
+        vectors = [name for name, box in envs.observation_space.items() if box.dtype != "uint8"]
+        normalised = VecNormalize(envs, gamma=args.gamma, norm_obs_keys=vectors)
         settings |= multi_input_policy(work) | {"env": normalised}
     else:
         settings |= vector_policy(work) | {"env": VecNormalize(envs, gamma=args.gamma)}

@@ -7,10 +7,6 @@ import numpy as np
 from benchmark.speed.peers.workload import Workload
 
 
-def as_batch(obs: Any) -> Any:
-    return {key: as_batch(entry) for key, entry in obs.items()} if isinstance(obs, dict) else np.asarray(obs)[None]
-
-
 def copy_row(obs: Any, index: np.integer) -> Any:
     """Observations are an array, or a dict of arrays."""
     if isinstance(obs, dict):
@@ -70,8 +66,8 @@ def sb3_entries(work: Workload, envs: Any) -> Any:
     from stable_baselines3.common.vec_env import VecEnvWrapper
 
     def convert(obs: Any) -> dict[str, np.ndarray]:
-        tensors = [work.module.read_entry(obs, work.spaces, i) for i in range(len(work.spaces.entries))]
-        return {str(i): x.movedim(-1, 1).numpy() for i, x in enumerate(tensors)}
+        records = work.spaces.read(obs)  # a field for each entry
+        return {name: np.moveaxis(records[name], -1, 1) for name in records.dtype.names}
 
     class Entries(VecEnvWrapper):
         def reset(self) -> Any:
@@ -80,14 +76,14 @@ def sb3_entries(work: Workload, envs: Any) -> Any:
         def step_wait(self) -> Any:
             obs, rewards, done, infos = self.venv.step_wait()
             for i in np.flatnonzero(done):
-                last = as_batch(infos[i]["terminal_observation"])
-                infos[i]["terminal_observation"] = {key: x[0] for key, x in convert(last).items()}
+                last = convert(infos[i]["terminal_observation"])
+                infos[i]["terminal_observation"] = {name: batch[0] for name, batch in last.items()}
             return convert(obs), rewards, done, infos
 
     boxes: dict[str, Any] = {}
-    for i, entry in enumerate(work.spaces.entries):
-        low, high = (0, 255) if entry.dtype == "uint8" else (-np.inf, np.inf)
-        boxes[str(i)] = gym.spaces.Box(low, high, (entry.shape[-1], *entry.shape[:-1]), np.dtype(entry.dtype).type)
+    for name, (kind, _) in work.spaces.record.fields.items():
+        low, high = (0, 255) if kind.base == np.uint8 else (-np.inf, np.inf)
+        boxes[name] = gym.spaces.Box(low, high, (kind.shape[-1], *kind.shape[:-1]), kind.base.type)
     return Entries(envs, observation_space=gym.spaces.Dict(boxes))
 
 
