@@ -12,6 +12,7 @@ def attach(run: Any, script: Any) -> None:
         if args.subprocess_envs:
             warnings.warn("--subprocess-envs has no effect on envpool, which steps in threads.", stacklevel=1)
         return
+    run.listeners["envs"].append(adapters.skip_waits)
     source = run.config["env_source_sha256"] = adapters.source_hash(args.env_id, args.env_kwargs)
 
     def compare_with_stored() -> None:

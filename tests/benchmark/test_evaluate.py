@@ -1,20 +1,31 @@
 """benchmark.evaluate, on real runs."""
 
 import json
+import shutil
+import subprocess
 import threading
+import time
 from pathlib import Path
 
 import av
 import numpy as np
 import pytest
-from helpers import result, toy_args, unfinished
-from PIL import Image, ImageSequence
+from helpers import result, start, toy_args, unfinished
+from PIL import Image, ImageGrab, ImageSequence
 
 from algos import ppo_continuous as ppo
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import read_rows
 from benchmark.evaluate import __main__ as evaluate
+from benchmark.evaluate import watching
 from benchmark.report.scores import collect_scores
+
+
+@pytest.fixture(autouse=True)
+def no_display(monkeypatch):
+    monkeypatch.setattr(watching, "POLL_SECONDS", 0.01)
+    for name in ("DISPLAY", "WAYLAND_DISPLAY"):
+        monkeypatch.delenv(name, raising=False)
 
 
 def returns(capsys, *words):
@@ -65,9 +76,8 @@ def test_without_a_checkpoint_it_writes_nothing(extra):
 
 
 def test_watch_evaluates_each_checkpoint_until_the_run_finishes(monkeypatch):
-    monkeypatch.setattr(evaluate, "POLL_SECONDS", 0.01)
-    evaluated, newest = threading.Semaphore(0), evaluate.evaluate_newest
-    monkeypatch.setattr(evaluate, "evaluate_newest", lambda *args: (newest(*args), evaluated.release()))
+    evaluated, newest = threading.Semaphore(0), watching.score_newest
+    monkeypatch.setattr(watching, "score_newest", lambda *args: (newest(*args), evaluated.release()))
     watcher = threading.Thread(target=evaluate.main, args=(["run", "--watch", "--episodes=2"],), daemon=True)
     watcher.start()  # before the directory exists
     args = toy_args(run_dir=Path("run"))
@@ -91,7 +101,7 @@ def test_an_environment_that_moves_takes_no_file_along(capsys):
     home = Path.cwd()
     script = ppo.train(toy_args(run_dir=Path("run"))) / "script.py"
     Path("elsewhere").mkdir()
-    moves = "\nusual = make_vector_env\ndef make_vector_env(*a):\n    os.chdir(ELSEWHERE)\n    return usual(*a)\n"
+    moves = "\nusual = make_pool\ndef make_pool(*a):\n    os.chdir(ELSEWHERE)\n    return usual(*a)\n"
     script.write_text(script.read_text() + moves.replace("ELSEWHERE", repr(str(home / "elsewhere"))))
     assert evaluate.main(["run", "--watch", "--episodes=1", "--video=clip.mp4"]) == 0
     assert [row["returns"] for row in read_rows(home / "run/evaluations.jsonl")] == [[5]]
@@ -100,5 +110,37 @@ def test_an_environment_that_moves_takes_no_file_along(capsys):
 
 def test_other_spaces_are_refused_without_a_traceback():
     run = ppo.train(toy_args(env_id="Hopper-v4", eval_episodes=0))
-    with pytest.raises(ToolError, match="changes the spaces that the policy was trained on: obs_size was 11"):
+    with pytest.raises(ToolError, match=r"trained on .*shape=\[11\].*shape=\[12\]"):
         evaluate.main([str(run), "--env-kwargs", '{"exclude_current_positions_from_observation": false}'])
+
+
+def test_the_runs_own_evaluation_task_is_played_and_its_best_policy_found(capsys):
+    run = ppo.train(toy_args(eval_every=128, eval_env_kwargs={"length": 9}))
+    assert returns(capsys, run, "--episodes=1") == returns(capsys, run, "--episodes=1", "--checkpoint=best") == [9]
+    assert returns(capsys, run, "--episodes=1", "--env-kwargs", '{"length": 2}') == [2]
+
+
+@pytest.fixture
+def display():
+    """A screen that takes no connections from the network."""
+    words = ["Xvfb", "-displayfd", "1", "-nolisten", "tcp", "-screen", "0", "640x640x24"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as server:
+        yield ":" + server.stdout.readline().strip()
+        server.terminate()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("Xvfb"), reason="needs Xvfb")
+@pytest.mark.parametrize("env_id", ["benchmark.example_arm:Arm-v0", "Pendulum-v1"])
+def test_the_window_plays_the_newest_policy_in_real_time(env_id, display, monkeypatch):
+    """Both tasks have episodes of two seconds."""
+    kwargs = {"max_episode_steps": 60} if env_id == "Pendulum-v1" else {}
+    args = toy_args(env_id=env_id, env_kwargs=kwargs, run_dir=Path("run"))
+    unfinished(monkeypatch, args)
+    with start("-m", "benchmark.evaluate", "run", "--watch", "--episodes=2", env={"DISPLAY": display}) as watcher:
+        shown = (line for line in watcher.stdout if line.startswith("shown"))
+        assert "step 128," in next(shown)
+        assert np.std(ImageGrab.grab(xdisplay=display)) > 10
+        ppo.train(args)
+        times = [time.monotonic() for line in shown if "step 256," in line]
+    assert watcher.returncode == 0 and len(times) >= 2 and times[-1] - times[-2] > 1.5

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy_envs
 from fake_runs import write_run
 from helpers import result, toy_args
 from hypothesis import given
@@ -50,7 +51,9 @@ def test_a_step_picks_its_policy():
     assert pick_policy(run, None) == run
     with pytest.raises(ToolError, match="trained with --keep-every"):
         pick_policy(run, "1000")
-    last, _, _ = (keep(run, name, 0) for name in (1000, 512, "best"))
+    best = keep(run, "best", 0)
+    assert pick_policy(run, "best") == best
+    last, _ = (keep(run, name, 0) for name in (1000, 512))
     assert {pick_policy(run, word) for word in ("1000", "1_000", "1e3")} == {last}
     for word in ("500", "512.5", "-1", "inf"):
         with pytest.raises(ToolError, match=r"The nearest steps are 512, 1000\."):
@@ -140,19 +143,40 @@ def test_a_repeat_plays_only_what_has_changed():
     assert len(played(run, "--all")) == 4
 
 
-def test_an_edit_to_the_environment_is_noticed(monkeypatch):
+@pytest.mark.parametrize("by_make", [False, True])
+def test_an_edit_to_the_environment_is_noticed(by_make, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr("gymnasium.registry", {})
-    Path("kept_ids.py").write_text(
-        "import gymnasium as gym\ngym.registry['A-v0'] = gym.envs.registration.EnvSpec('A-v0', 'kept_body:A')"
-    )
-    Path("kept_body.py").write_text("")
-    run = kept_run("run", {1000: 1}, env_id="kept_ids:A-v0")
+    Path("kept_ids.py").write_text("import gymnasium as gym\ngym.register('Kept-v0', 'kept_body:A')")
+    Path("kept_body.py").write_text("class A: pass")
+    made = dict(env_id="benchmark.adapters:PettingZoo-v0", env_kwargs={"make": "kept_body:A"})
+    run = kept_run("run", {1000: 1}, **made if by_make else dict(env_id="kept_ids:Kept-v0"))
     assert len(played(run, "--all")) == 2 and played(run, "--all") == []
-    for name in ("kept_ids.py", "kept_body.py"):
+    for name in ["kept_body.py"] if by_make else ["kept_ids.py", "kept_body.py"]:
         Path(name).write_text(Path(name).read_text() + "\n# edited")
         assert len(played(run, "--all")) == 2
-    del sys.modules["kept_ids"]
+    for name in ("kept_ids", "kept_body"):
+        sys.modules.pop(name, None)
+
+
+def test_the_best_policy_of_training_is_not_destroyed():
+    run = kept_run("run", {250: 1, 500: 8, "best": 7}, eval_every=100)
+    played(run, "--all"), played(run, "--all")
+    assert {path.name: path.read_text() for path in run.glob("checkpoints/best*")} == {
+        "best.pt": "8",
+        "best-earlier-1.pt": "7",
+    }
+
+
+def test_the_success_rate_is_shown_and_stored(capsys, monkeypatch):
+    step = toy_envs.Steps.step
+    monkeypatch.setattr(toy_envs.Steps, "step", lambda env, a: (*step(env, a)[:4], {"is_success": env.length == 3}))
+    run = ppo.train(toy_args(keep_every=128, eval_env_kwargs={"length": 3}))
+    for kwargs, rate in [("{}", 1), ("{}", 1), ('{"length": 4}', 0)]:  # the second time, from the cache
+        capsys.readouterr()
+        evaluate.main([str(run), "--all", "--episodes=2", "--env-kwargs", kwargs])
+        printed = capsys.readouterr().out
+        assert printed.count(f"success rate {rate:.0%}") == 2 and f"|{rate:.0%}|" in printed.replace(" ", "")
+        assert [row["eval/success_rate"] for row in read_kept_scores(run)] == [rate, rate]
 
 
 def test_an_interruption_loses_neither_the_old_scores_nor_the_new_episodes():
@@ -180,11 +204,9 @@ def test_a_bad_run_does_not_hold_up_the_others():
         played(write_run("plain"), "--all")
 
 
-@pytest.mark.parametrize(
-    "flags", ["--all --watch", "--all --checkpoint=5", "--watch --checkpoint=5", "--all --video=a.gif"]
-)
+@pytest.mark.parametrize("flags", ["--all --watch", "--all --checkpoint=5", "--all --video=a.gif"])
 def test_flags_that_do_not_go_together(flags):
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(ToolError, match="are for one policy"):
         evaluate.main(["run", *flags.split()])
 
 

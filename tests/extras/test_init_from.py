@@ -3,19 +3,17 @@
 import hashlib
 import math
 import shutil
-import tarfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 import toy_envs
-from helpers import ROOT, checkpoint, pixel_args, ppo, result, rows, toy_args, unfinished
-from variants import each, has_flag, name_of, tiny_args
+from helpers import checkpoint, pixel_args, ppo, result, rows, toy_args, unfinished
+from variants import NAMES, each, tiny_args
 
 from algos import ppo_atari, sac_continuous, sac_her
-
-pytestmark = pytest.mark.filterwarnings("ignore:Another version of this script")
 
 
 def contents(folder):
@@ -30,7 +28,7 @@ def first_checkpoint(script, args, monkeypatch):
     return checkpoint(args.run_dir)
 
 
-@each("train", others=pytest.mark.slow)
+@each("ppo_continuous", slow=[name for name in NAMES if name != "ppo_continuous"])
 def test_a_run_starts_from_all_that_was_learned_and_resumes_without_its_source(script, monkeypatch):
     source = script.train(tiny_args(script, keep_every=64, total_timesteps=128, eval_episodes=0))
     before, file = contents(source), source / "checkpoints/64.pt"
@@ -49,7 +47,7 @@ def test_a_run_starts_from_all_that_was_learned_and_resumes_without_its_source(s
     assert script.load_config(Path("run"))["origin"] == origin | {"sha256": hashlib.sha256(before[file]).hexdigest()}
 
 
-@each("train", where=lambda script: has_flag(script, "learning_starts"), others=pytest.mark.slow)
+@each("ddpg_continuous", slow=["sac_continuous", "sac_her", "dqn_discrete", "dqn_atari"])
 def test_the_warm_up_plays_the_loaded_policy(script, monkeypatch):
     """The source always takes its last action. At random, it would do so at most half the time."""
     source = script.train(tiny_args(script, total_timesteps=64, eval_episodes=0))
@@ -93,11 +91,11 @@ def test_other_spaces_and_networks_are_refused_and_leave_nothing(monkeypatch):
         assert not Path("run").exists()
         return str(error.value)
 
-    assert "action_low was [-1.0], and is now [10.0, -1.0]" in refusal("Target-v0")
+    assert "action_low=[10.0, -1.0]" in refusal("Target-v0")
     assert "agent.actor.0.weight was (64, 1), now (8, 1)" in refusal(hidden_size=8)
     assert "nowhere has no readable config.json" in refusal(init_from=Path("nowhere"))
     assert "there is no" in refusal(init_from=source / "checkpoints/5.pt")
-    assert "has no checkpoint.pt" in refusal(init_from=ppo.train(toy_args(total_timesteps=64, save_model=False)))
+    assert "there is no checkpoint" in refusal(init_from=ppo.train(toy_args(total_timesteps=64, save_model=False)))
     before = contents(source)
     with pytest.raises(ppo.UsageError, match="holds a different run: --init-from was None"):
         ppo.train(toy_args(total_timesteps=64, init_from=source, run_dir=source))
@@ -106,6 +104,7 @@ def test_other_spaces_and_networks_are_refused_and_leave_nothing(monkeypatch):
     assert "agent.actor.2 was SiLU, now ELU" in refusal()
 
 
+@pytest.mark.slow
 def test_weights_fitted_to_raw_pixels_are_not_given_standardised_ones():
     source = ppo_atari.train(pixel_args(ppo_atari, "Screen-v0", norm_pixels=False, total_timesteps=64, eval_episodes=0))
     with pytest.raises(ppo_atari.UsageError, match="--norm-pixels was False, now True"):
@@ -119,30 +118,61 @@ def test_an_unfinished_source_gives_its_latest_checkpoint(monkeypatch):
     assert ppo.load_config(run)["origin"]["global_step"] == 128 and rows(run)[0]["global_step"] == 64
 
 
-NEWER_THAN_THE_RELEASE = {"acer_continuous", "acktr_continuous", "dqn_discrete", "ppo_multimodal"}
+class Sensors(gym.Env):
+    """One step, paid for naming a side. `cue` tells which sensor shows it; the others are idle, or jitter."""
+
+    def __init__(self, cue=0, jitter=0.0, discrete=False, named=False):
+        self.cue, self.jitter, self.discrete, self.named = cue, jitter, discrete, named
+        box = gym.spaces.Box(-9, 9, (17,))
+        self.observation_space = gym.spaces.Dict(a=box, b=box, c=box) if named else box
+        self.action_space = gym.spaces.Discrete(2) if discrete else gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, obs = self.np_random.integers(2), np.float32(3 + self.jitter * self.np_random.uniform(-1, 1, 17))
+        obs[self.cue] = 2 * self.side - 1
+        self.obs = dict(a=obs, b=obs[::-1].copy(), c=np.roll(obs, 5)) if self.named else obs
+        return self.obs, {}
+
+    def step(self, action):
+        miss = action != self.side if self.discrete else abs(action[0] - (self.side - 0.5))
+        return self.obs, -float(miss), True, False, {}
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    with tarfile.open(ROOT / "tests/repo/releases/35cbc67.tar.xz") as tar:
-        tar.extractall(folder, filter="data")
-    yield folder / "finished"
-    shutil.rmtree(folder)
+gym.register("Sensors-v0", entry_point=Sensors, disable_env_checker=True)
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("released sources")
-@each("train", where=lambda script: name_of(script) not in NEWER_THAN_THE_RELEASE)
-def test_a_released_run_is_a_source(script, released, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tests/repo/releases")
-    source = released / Path(script.__file__).stem
-    flags = script.load_config(source)["args"] | dict(init_from=source, run_dir=Path("run"))
-    if has_flag(script, "tanh_actor"):  # its default network is another one, and the source's must replace it
-        del flags["hidden_size"]
-    args = script.Args(**flags)
-    monkeypatch.setattr(script.Run, "timer", lambda *_: 1 / 0)
-    first = first_checkpoint(script, args, monkeypatch)
-    torch.testing.assert_close(first["agent"], checkpoint(source)["agent"], rtol=0, atol=0)
-    if has_flag(script, "learning_starts"):  # their values are in the task's own units
-        assert first["reward_unit"]["size"] == 1
+def test_sensors_that_wake_leave_the_return_alone_and_can_still_be_learned():
+    def train(steps, **flags):
+        return ppo.train(toy_args(env_id="Sensors-v0", total_timesteps=steps, eval_episodes=8, **flags))
+
+    source = train(2000)
+    awake = train(128, env_kwargs={"jitter": 0.001}, init_from=source, learning_rate=1e-4)
+    assert result(source)["eval_return"] > -0.1 and result(awake)["eval_return"] > -0.1
+    assert result(train(3000, env_kwargs={"cue": 7}, init_from=source))["eval_return"] > -0.2
+
+
+FOR_VECTORS = [name for name in NAMES if "atari" not in name and name not in ("sac_her", "ppo_continuous")]
+
+
+@each("ppo_continuous", slow=FOR_VECTORS)
+def test_no_network_reads_an_idle_sensor_and_the_policy_acts_as_before(script, monkeypatch):
+    """Of each 17 sensors, 16 are idle. A first layer may also read an action, or a memory of 8."""
+    kwargs = {"discrete": "discrete" in script.__name__, "named": ".ppo" in script.__name__}
+    flags = dict(env_id="Sensors-v0", env_kwargs=kwargs, eval_episodes=0)
+    flags |= {"critic_only": ["a"]} if script.__name__.endswith((".ppo_continuous", "multimodal")) else {}
+    flags |= {"memory_size": 8, "sequence_length": 8} if "multimodal" in script.__name__ else {}
+    source = script.train(tiny_args(script, **flags))
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(script.Run, "open_envs", lambda run, *_: (run.take_snapshot(), 1 / 0))
+        script.train(tiny_args(script, **flags, init_from=source, run_dir=Path("run")))
+    before, after = checkpoint(source), checkpoint("run")
+    for name in {"agent", "target", "average"} & before.keys():
+        for key, weight in after[name].items():
+            reads_inputs = weight.ndim > 1 and weight.shape[1] in (17, 18, 34, 42, 51, 59)
+            if reads_inputs:
+                assert (weight == 0).transpose(0, 1).flatten(1).all(1).sum() == weight.shape[1] // 17 * 16, key
+            else:
+                assert torch.equal(weight, before[name][key]), key
+    obs = Sensors(**kwargs).reset(seed=0)[0]
+    assert script.load_policy("run")(obs, True) == pytest.approx(script.load_policy(source)(obs, True), abs=1e-6)

@@ -1,14 +1,16 @@
 """What is logged of the environment's info: the success rate, and --log-info."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import toy_envs
 from helpers import pixel_args, ppo, result, rows, toy_args
-from variants import each, slow_cases, tiny_args
+from variants import NAMES, each, slow_cases, tiny_args
 
 from algos import appo_atari
+from benchmark.extras import count_info
 
 
 def tell(monkeypatch, info, kind=toy_envs.Steps):
@@ -22,7 +24,7 @@ def tell(monkeypatch, info, kind=toy_envs.Steps):
     monkeypatch.setattr(kind, "step", telling)
 
 
-@each("train", others=pytest.mark.slow)
+@each("ppo_continuous", slow=[name for name in NAMES if name != "ppo_continuous"])
 def test_success_and_entries_reach_every_log(script, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -56,7 +58,7 @@ def test_an_episode_that_does_not_tell_has_failed(monkeypatch):
 @pytest.mark.parametrize("subprocess_envs", [False, *slow_cases(True)])
 def test_an_entry_may_come_and_go_and_change_its_type(subprocess_envs, monkeypatch):
     values = {1: 1, 2: np.array([0.5]), 3: None, 4: np.nan, 5: True, 6: np.float32(3.5)}
-    tell(monkeypatch, lambda env: {"t": env.t, "f": lambda: 0} | ({"x": values[env.t]} if env.t in values else {}))
+    tell(monkeypatch, lambda env: {"t": env.t, "f": "text"} | ({"x": values[env.t]} if env.t in values else {}))
     args = toy_args(env_kwargs={"length": 8}, log_info=["x", "t", "typo"], subprocess_envs=subprocess_envs)
     with pytest.warns(UserWarning, match=r"--log-info typo: .* It has \['f', 't', 'x'\]"):
         run = ppo.train(args)
@@ -64,10 +66,12 @@ def test_an_entry_may_come_and_go_and_change_its_type(subprocess_envs, monkeypat
 
 
 @pytest.mark.filterwarnings("ignore:.*(ERROR|WARN)")
-@pytest.mark.parametrize(("value", "subprocess_envs"), [("fell", False), ([1, 2], False), ({"a": 1}, True)])
+@pytest.mark.parametrize(
+    ("value", "subprocess_envs"), [("fell", False), ([1, 2], False), pytest.param("fell", True, marks=pytest.mark.slow)]
+)
 def test_an_entry_that_is_no_number_is_named(value, subprocess_envs, monkeypatch):
     tell(monkeypatch, lambda env: {"x": value})
-    with pytest.raises(ppo.UsageError, match="--log-info x needs one number a step, not"):
+    with pytest.raises(ValueError, match="--log-info x needs one number a step, not"):
         ppo.train(toy_args(log_info=["x"], subprocess_envs=subprocess_envs))
 
 
@@ -81,10 +85,28 @@ def test_a_vector_environments_resets_are_left_out(mode, monkeypatch):
 
     tell(monkeypatch, info, toy_envs.Vector)
     args = toy_args("Vector-v0", {"mode": mode}, log_info=["t"])
-    with ppo.Envs(args, ppo.read_spaces(args), [0, 1]) as envs:
+    with contextlib.closing(ppo.Envs(args, ppo.read_spaces(args), [0, 1])) as envs:
+        count_info(envs, ["t"])
         for _ in range(9):
             envs.step(np.zeros((2, 1), np.float32))
-        assert envs.take().samples["info/t"][:6] == [1, 2] * 3 and envs.samples == {}
+            if envs.tally["steps with info/t"] == 6:
+                break
+        assert (envs.tally["info/t"], envs.tally["steps with info/t"]) == (9, 6)
+
+
+def test_a_nested_dict_is_logged_by_child(monkeypatch):
+    def info(env):
+        return {"terms": {"t": env.t, "label": "a", "deep": {"two": 2}} | ({"last": 9} if env.t == 4 else {})}
+
+    tell(monkeypatch, info)
+    [row] = rows(ppo.train(toy_args(env_kwargs={"length": 4}, log_info=["terms"], total_timesteps=64)))
+    logged = {name: x for name, x in row.items() if "info" in name}
+    assert logged == {"info/terms.t": 2.5, "info/terms.deep.two": 2, "info/terms.last": 9}
+
+
+def test_entries_stay_with_their_batch_when_the_next_is_played_meanwhile():
+    args = toy_args(env_id="HalfCheetah-v4", log_info=["elapsed_step"], num_threads=2, eval_episodes=0)
+    assert [row["info/elapsed_step"] for row in rows(ppo.train(args))] == [8.5, 24.5, 40.5, 56.5]
 
 
 def test_envpools_entries_are_logged_and_checked_at_the_start():
@@ -92,10 +114,8 @@ def test_envpools_entries_are_logged_and_checked_at_the_start():
         flags = dict(env_id="HalfCheetah-v4", env_kwargs={"max_episode_steps": 8}, total_timesteps=64)
         return ppo.train(toy_args(**flags, log_info=[*keys], run_dir=Path("run")))
 
-    with pytest.raises(ppo.UsageError, match=r"--log-info speed: .* 'x_velocity'"):
+    with pytest.raises(ValueError, match=r"--log-info speed: .* 'x_velocity'"):
         train("reward_run", "speed")
-    with pytest.raises(ppo.UsageError, match="--log-info players needs one number"):
-        train("players")
     assert not Path("run").exists()
     [row] = rows(train("reward_run", "reward_ctrl", "elapsed_step"))
     assert row["info/reward_run"] + row["info/reward_ctrl"] == pytest.approx(row["charts/average_reward"], abs=1e-5)
@@ -106,8 +126,3 @@ def test_envpools_entries_are_logged_and_checked_at_the_start():
 def test_the_asynchronous_pools_entries_are_logged():
     args = pixel_args(appo_atari, "", env_id="Breakout-v5", log_info=["lives"], total_timesteps=64, eval_episodes=0)
     assert 4 < rows(appo_atari.train(args))[0]["info/lives"] <= 5
-
-
-def test_the_flag_takes_several_keys():
-    args = ppo.parse_args(["--log-info", "a_b", "c", "--seed", "2"])
-    assert (args.log_info, args.seed) == (["a_b", "c"], 2)
