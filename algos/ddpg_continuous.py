@@ -145,9 +145,9 @@ class Args:
 
 def warn_unused(args: Args, names: list[str], reason: str) -> None:
     """Say which of these flags were given, since they have no effect for this reason."""
-    for name in names:
-        if getattr(args, name) != getattr(Args, name):
-            warnings.warn(f"{flag(name)} has no effect {reason}.", stacklevel=2)
+    for entry in fields(args):
+        if entry.name in names and getattr(args, entry.name) != entry.default:
+            warnings.warn(f"{flag(entry.name)} has no effect {reason}.", stacklevel=2)
 
 
 @dataclass
@@ -163,24 +163,24 @@ class Entry:
         self.name = ".".join(map(str, self.keys)) or "obs"
         self.size = sum(map(len, self.choices)) or math.prod(self.shape)  # as a vector
 
-    def find(self, obs: Any) -> Tensor:
-        """Its part of one raw observation or of a batch."""
+    def find(self, obs: Any, trusted: bool = False) -> np.ndarray:
+        """Its part of one raw observation or of a batch. A pool's values are `trusted` to lie in their space."""
         try:
-            array = np.require(functools.reduce(operator.getitem, self.keys, obs), requirements="CW")
+            array = np.asarray(functools.reduce(operator.getitem, self.keys, obs))
         except (KeyError, IndexError, TypeError):
             raise UsageError(f"an observation must have the entry {self.name}, of shape {self.shape}.") from None
         if tuple(self.shape) not in (array.shape, array.shape[1:]):
             raise UsageError(f"expected {self.name} of shape {self.shape}, or a batch, not {list(array.shape)}.")
-        for numbers, values in zip(array.reshape(-1, math.prod(self.shape)).T, self.choices):
-            if numbers.min() < values[0] or numbers.max() > values[-1]:
+        for i, values in enumerate([] if trusted else self.choices):
+            if (numbers := array.reshape(-1, len(self.choices))[:, i]).min() < values[0] or numbers.max() > values[-1]:
                 raise UsageError(f"{self.name} is {numbers}, outside its space of {values[0]} to {values[-1]}.")
-        return torch.from_numpy(array)
+        return array if trusted else check_finite("observation", array)
 
-    def to_vector(self, x: Tensor) -> Tensor:
-        """A batch as [rows, size]. Discrete numbers become one-hot."""
+    def to_vector(self, x: Any, xp: Any) -> Any:
+        """A batch as float64 [rows, size]. Discrete numbers become one-hot."""
         rows = x.reshape(-1, math.prod(self.shape))
-        one_hots = [rows[:, i, None] == torch.tensor(values) for i, values in enumerate(self.choices)]
-        return torch.cat(one_hots, dim=1) if one_hots else rows
+        one_hots = [rows[:, i, None] == xp.asarray(values) for i, values in enumerate(self.choices)]
+        return xp.asarray(xp.concatenate(one_hots, axis=1) if one_hots else rows, dtype=xp.float64)
 
 
 def list_entries(space: Any, keys: list[Any]) -> list[Entry]:
@@ -208,27 +208,26 @@ class Spaces:
     obs_origin: Any = field(default=None, compare=False)  # far from 0, float32 would round small changes away
 
     def __post_init__(self) -> None:
-        self.low, self.high = (torch.tensor(x, dtype=torch.float64) for x in (self.action_low, self.action_high))
-        self.obs_size, self.action_size = sum(entry.size for entry in self.entries), self.low.numel()
+        self.low, self.high = np.array(self.action_low, float), np.array(self.action_high, float)
+        self.obs_size, self.action_size = sum(entry.size for entry in self.entries), self.low.size
         self.bounded = self.high / 2 - self.low / 2 < 1e6  # a wider range is a way to write "no limit"
-        low, high = self.low.where(self.bounded, -1), self.high.where(self.bounded, 1)
-        self.centre, self.scale = ((low + high) / 2).clamp(self.low, self.high), (high - low) / 2
+        low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
+        self.centre, self.scale = np.clip((low + high) / 2, self.low, self.high), (high - low) / 2
 
-    def encode(self, arrays: dict[str, Tensor]) -> Tensor:
-        """Arrays by their entry's name, as float32 [rows, obs_size]. Zeros stand in for those that are not given."""
-        given = {x.name: x.to_vector(arrays[x.name]).double() for x in self.entries if x.name in arrays}
-        first = next(iter(given.values()))
-        rows = torch.cat([given.get(x.name, first.new_zeros(first.shape[0], x.size)) for x in self.entries], dim=1)
+    def encode(self, arrays: dict[str, Any], xp: Any = np) -> Any:
+        """Arrays by their entry's name, as float32 [rows, obs_size]. `xp` is the quicker NumPy, or torch for export."""
+        rows = xp.concatenate([entry.to_vector(arrays[entry.name], xp) for entry in self.entries], axis=1)
         if self.obs_origin is None:  # so a number that starts far from 0 is measured from there
-            self.obs_origin = rows[0].where(rows[0].abs() > 1000, 0)
-        return (rows - self.obs_origin).float()
+            self.obs_origin = xp.where(abs(rows[0]) > 1000, rows[0], 0).tolist()
+        return xp.asarray(rows - xp.asarray(self.obs_origin, dtype=xp.float64), dtype=xp.float32)
 
     def read(self, obs: Any) -> np.ndarray:
-        return check_finite("observation", self.encode({x.name: x.find(obs) for x in self.entries}).numpy())
+        return check_finite("observation", self.encode({x.name: x.find(obs, trusted=True) for x in self.entries}))
 
-    def to_bounds(self, actions: Tensor) -> Tensor:
-        actions = self.centre + self.scale * actions.reshape(-1, *self.low.shape)
-        return actions.clamp(self.low, self.high).to(getattr(torch, self.action_dtype))
+    def to_bounds(self, actions: Any, xp: Any = np) -> Any:
+        centre, scale, low, high = map(xp.asarray, (self.centre, self.scale, self.low, self.high))
+        actions = (centre + scale * actions.reshape(-1, *low.shape)).clip(low, high)
+        return xp.asarray(actions, dtype=getattr(xp, self.action_dtype))
 
     def without(self, names: list[str]) -> list[Entry]:
         return [x for x in self.entries if not any(f"{x.name}.".startswith(f"{name}.") for name in names)]
@@ -384,14 +383,7 @@ class Agent(nn.Module):
         return actions.add(noise, alpha=self.exploration_noise).clamp(-1, 1)  # actions + exploration_noise * noise
 
 
-class Column(NamedTuple):
-    """One field of a replay buffer's rows."""
-
-    shape: tuple[int, ...]
-    dtype: type
-
-
-Columns = dict[str, Column]
+Columns = dict[str, tuple[tuple[int, ...], type]]  # by name, the shape and the dtype of each field of a row
 Rows = dict[str, np.ndarray]  # by the column's name, an array of [rows, ...]
 
 
@@ -555,11 +547,11 @@ class Transitions(NamedTuple):
 
 def transition_columns(spaces: Spaces) -> Columns:
     return {
-        "obs": Column((spaces.obs_size,), np.float32),
-        "actions": Column((spaces.action_size,), np.float32),
-        "next_obs": Column((spaces.obs_size,), np.float32),
-        "rewards": Column((), np.float32),
-        "terminated": Column((), bool),
+        "obs": ((spaces.obs_size,), np.float32),
+        "actions": ((spaces.action_size,), np.float32),
+        "next_obs": ((spaces.obs_size,), np.float32),
+        "rewards": ((), np.float32),
+        "terminated": ((), bool),
     }
 
 
@@ -737,12 +729,14 @@ def interact(agent: Agent, envs: "Envs", run: "Run", at_random: bool) -> tuple[R
     with run.timer("inference"):
         inputs = torch.from_numpy(obs).to(run.device)
         agent.obs_norm.update(inputs if envs.real.all() else inputs[envs.real])
-        actions = 2 * torch.rand(shape) - 1 if at_random else agent.act(inputs, torch.randn(shape, device=run.device))
-        actions = actions.cpu()
+        if at_random:
+            actions = (2 * torch.rand(shape) - 1).numpy()
+        else:
+            actions = agent.act(inputs, noise=torch.randn(shape, device=run.device)).cpu().numpy()
     with run.timer("simulator"):
-        step = envs.step(envs.spaces.to_bounds(actions).numpy())
-    rows = dict(obs=obs, actions=actions.numpy(), next_obs=step.next_obs)
-    return rows | dict(rewards=step.rewards, terminated=step.terminated), step
+        step = envs.step(envs.spaces.to_bounds(actions))
+    rows = dict(obs=obs, actions=actions, next_obs=step.next_obs, rewards=step.rewards, terminated=step.terminated)
+    return rows, step
 
 
 def train(args: Args) -> Path:
@@ -825,9 +819,10 @@ class Policy(nn.Module):
         self.entries = spaces.entries
 
     def forward(self, arrays: dict[str, Tensor]) -> Tensor:
-        obs = self.spaces.encode(arrays)
+        obs = self.spaces.encode(arrays, torch)
         zeros = obs.new_zeros(obs.shape[0], self.spaces.action_size)
-        return self.spaces.to_bounds(self.agent.act(obs, zeros if self.deterministic else torch.randn_like(zeros)))
+        actions = self.agent.act(obs, noise=zeros if self.deterministic else torch.randn_like(zeros))
+        return self.spaces.to_bounds(actions, torch)
 
 
 def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., Any]:
@@ -836,7 +831,7 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
     first, form = module.entries[0], module.spaces.action_form
 
     def policy(obs: Any, episode_start: Any = None) -> np.ndarray:
-        arrays = {entry.name: entry.find(obs) for entry in module.entries}
+        arrays = {entry.name: torch.from_numpy(entry.find(obs).copy()) for entry in module.entries}
         actions = check_finite("action", module(arrays).numpy())
         return actions[0] if arrays[first.name].ndim == len(first.shape) else actions
 
@@ -849,11 +844,12 @@ def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[...
 FORMAT = 2  # of a run directory
 SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
 SHA = hashlib.sha256(SOURCE).hexdigest()
-EXTRAS = "init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs"  # optional flags
-EXTRAS += " eval_every stop_at_return stop_at_success curriculum"
-# A resumed run may change these flags, because they do not affect what is learned.
-FREE_FLAGS = "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds track"
-FREE_FLAGS += " keep_every eval_episodes capture_video exp_name wandb_project_name wandb_entity tensorboard log_info"
+# The flags that need the project, and those that a resumed run may change, since they do not affect what is learned.
+EXTRAS = """init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs eval_every
+    eval_env_kwargs stop_at_return stop_at_success curriculum""".split()
+FREE_FLAGS = """cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds
+    keep_every eval_episodes eval_every capture_video exp_name track wandb_project_name wandb_entity tensorboard
+    log_info""".split()
 NEEDS = {"wandb_project_name": "track", "wandb_entity": "track", "checkpoint_seconds": "save_model"}
 STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")]
 NO_LIMIT = 2**31 - 1  # a pool's max_episode_steps, if the task has no time limit
@@ -947,7 +943,7 @@ def maybe_compile(function: Callable[..., Any], args: Args, graphs: bool = True)
 def check_finite(what: str, x: np.ndarray) -> np.ndarray:
     if not np.isfinite(x).all():
         fix = "Lower the learning rate" if what == "action" else "Look for NaN or overflow in the environment"
-        raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite(x))[0, 0]}. {fix}.")
+        raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite([x]))[0, -x.ndim]}. {fix}.")
     return x
 
 
@@ -961,6 +957,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     """One environment per seed, behind envpool's interface. With a `batch_size`, envpool's are asynchronous."""
     if (task := envpool_task(args)) is None:
         return from_project("adapters", f"{args.env_id} is not an envpool id, so it").open_pool(args, seeds)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
@@ -970,7 +967,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]
         other = f" For Gymnasium's version, pass --env-id gymnasium:{args.env_id}" * (args.env_id in gym.registry)
         raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {takes}.{other}") from error
-    is_board_game = "info:legal_action_mask" in pool.spec.state_array_spec
+    is_board_game = "info:legal_action_mask" in pool.spec.state_array_spec or pool.config["max_num_players"] > 1
     return from_project("adapters", "a board game").adapt_board_game(pool) if is_board_game else pool
 
 
@@ -1003,6 +1000,7 @@ class Envs:
         # On Atari the agent gets clipped rewards and an end at each lost life, while the log counts whole games.
         self.scores += self.info["reward"] if self.is_atari else rewards
         self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done
+        self.game_over = getattr(self.pool, "game_over", self.game_over)  # so too an agent that respawns
         if done.any():  # start the next episodes now, so that no step is spent on that. An Atari game may go on.
             ids, step = np.flatnonzero(done), step._replace(next_obs=self.obs.copy())
             first_obs, *_, after = self.pool.step(actions[ids], ids) if self.is_atari else self.pool.reset(ids)
@@ -1108,7 +1106,7 @@ class Run(contextlib.ExitStack):
     def start(self) -> bool:
         """Begin or resume. False if the run has finished already."""
         args, is_finished = self.args, (self.path / "result.json").exists()
-        extras = [flag(name) for name in EXTRAS.split() if getattr(args, name, []) != getattr(Args, name, [])]
+        extras = [flag(name) for name in EXTRAS if getattr(args, name, []) not in (getattr(Args, name, []), {})]
         if not is_finished and (extras or not envpool_task(args)):  # first, so that a refusal leaves no directory
             from_project("extras", " ".join(extras)).attach(self)
         self.claim_directory(is_finished)
@@ -1171,7 +1169,7 @@ class Run(contextlib.ExitStack):
         ours = "config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "checkpoints"
         if any((self.path / name).exists() for name in ours):
             stored, flags = load_config(self.path), self.config["args"]
-            names = [x for x in flags if x not in FREE_FLAGS.split() and stored["args"].get(x) != flags[x]]
+            names = [x for x in flags if x not in FREE_FLAGS and stored["args"].get(x) != flags[x]]
             changes = [f"{flag(name)} was {stored['args'].get(name)!r}, now {flags[name]!r}" for name in names]
             if changes or stored.get("source_sha256") != SHA:
                 raise UsageError(
@@ -1331,17 +1329,11 @@ def score_policy(
                 if len(first) == len(envs.obs):
                     break
             games += [first.get(i, {"episodic_return": float(x), "cut": 1}) for i, x in enumerate(envs.scores)]
-    returns, sums = [game["episodic_return"] for game in games[:episodes]], Counter[str]()
-    for game in games[:episodes]:
-        sums.update(game)
-    if sums["cut"]:
-        warnings.warn(f"{sums['cut']} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
-    result = {
-        "eval_returns": returns,
-        "eval_return": sum(returns) / episodes if returns else None,
-        "eval_cut": sums["cut"],
-    }
-    return result | ({"eval_success_rate": sums["success_rate"] / episodes} if "success_rate" in sums else {})
+    returns, successes = ([game.get(name) for game in games[:episodes]] for name in ("episodic_return", "success_rate"))
+    if cut := sum("cut" in game for game in games[:episodes]):
+        warnings.warn(f"{cut} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
+    result = dict(eval_returns=returns, eval_return=sum(returns) / episodes if episodes else None, eval_cut=cut)
+    return result | ({"eval_success_rate": successes.count(1) / episodes} if set(successes) - {None} else {})
 
 
 def evaluate(run_dir: str | Path, *, episodes: int = 10, video: str | Path | None = None, **how: Any) -> list[float]:

@@ -152,18 +152,18 @@ class Entry:
         self.name = ".".join(map(str, self.keys)) or "obs"
         self.size = sum(map(len, self.choices)) or math.prod(self.shape)  # as a vector
 
-    def find(self, obs: Any) -> np.ndarray:
-        """Its part of one raw observation or of a batch."""
+    def find(self, obs: Any, trusted: bool = False) -> np.ndarray:
+        """Its part of one raw observation or of a batch. A pool's values are `trusted` to lie in their space."""
         try:
             array = np.asarray(functools.reduce(operator.getitem, self.keys, obs))
         except (KeyError, IndexError, TypeError):
             raise UsageError(f"an observation must have the entry {self.name}, of shape {self.shape}.") from None
         if tuple(self.shape) not in (array.shape, array.shape[1:]):
             raise UsageError(f"expected {self.name} of shape {self.shape}, or a batch, not {list(array.shape)}.")
-        for i, values in enumerate(self.choices):
+        for i, values in enumerate([] if trusted else self.choices):
             if (numbers := array.reshape(-1, len(self.choices))[:, i]).min() < values[0] or numbers.max() > values[-1]:
                 raise UsageError(f"{self.name} is {numbers}, outside its space of {values[0]} to {values[-1]}.")
-        return array
+        return array if trusted else check_finite("observation", array)
 
     def to_vector(self, x: Any, xp: Any) -> Any:
         """A batch as float64 [rows, size]. Discrete numbers become one-hot."""
@@ -755,7 +755,7 @@ def maybe_compile(function: Callable[..., Any], args: Args, graphs: bool = True)
 def check_finite(what: str, x: np.ndarray) -> np.ndarray:
     if not np.isfinite(x).all():
         fix = "Lower the learning rate" if what == "action" else "Look for NaN or overflow in the environment"
-        raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite(x))[0, 0]}. {fix}.")
+        raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite([x]))[0, -x.ndim]}. {fix}.")
     return x
 
 
@@ -779,7 +779,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]
         other = f" For Gymnasium's version, pass --env-id gymnasium:{args.env_id}" * (args.env_id in gym.registry)
         raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {takes}.{other}") from error
-    is_board_game = "info:legal_action_mask" in pool.spec.state_array_spec
+    is_board_game = "info:legal_action_mask" in pool.spec.state_array_spec or pool.config["max_num_players"] > 1
     return from_project("adapters", "a board game").adapt_board_game(pool) if is_board_game else pool
 
 
@@ -812,6 +812,7 @@ class Envs:
         # On Atari the agent gets clipped rewards and an end at each lost life, while the log counts whole games.
         self.scores += self.info["reward"] if self.is_atari else rewards
         self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done
+        self.game_over = getattr(self.pool, "game_over", self.game_over)  # so too an agent that respawns
         if done.any():  # start the next episodes now, so that no step is spent on that. An Atari game may go on.
             ids, step = np.flatnonzero(done), step._replace(next_obs=self.obs.copy())
             first_obs, *_, after = self.pool.step(actions[ids], ids) if self.is_atari else self.pool.reset(ids)

@@ -15,24 +15,21 @@ Departures from the paper:
 
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "av>=12.3", "envpool>=1.2.4", "filelock>=3.30", "gymnasium>=1.1", "numpy>=1.23.5",
-#     "torch>=2.6", "tqdm>=4.64", "tyro>=1", "wandb>=0.31",
-# ]
+# dependencies = ["envpool>=1.2.4", "filelock>=3.30", "gymnasium>=1.1", "joblib>=1.3", "numpy>=1.23.5", "optree>=0.11",
+#     "psutil>=5.9", "pydantic>=2.10", "torch>=2.6", "tqdm>=4.64", "tyro>=1", "wandb>=0.31"]
 # ///
 
-import collections
+import ast
 import contextlib
 import copy
-import ctypes
-import difflib
 import errno
 import functools
 import hashlib
-import importlib.metadata
+import importlib
+import inspect
 import json
 import math
-import multiprocessing.connection
+import operator
 import os
 import random
 import re
@@ -42,35 +39,40 @@ import signal
 import sys
 import threading
 import time
-import uuid
 import warnings
 import zipfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import IO, Annotated, Any, NamedTuple, Self, get_args, get_type_hints
+from secrets import token_hex
+from typing import IO, Annotated, Any, NamedTuple
 
+import envpool
 import filelock
 import gymnasium as gym
+import joblib
 import numpy as np
+import optree
+import psutil
+import pydantic
 import torch
 import tyro
+from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic_core import to_json, to_jsonable_python
 from torch import Tensor, nn
 from tqdm import tqdm
 
+TRAITS = {"objective": "discounted", "off_policy": True, "peer": "sac-her"}  # for benchmark.check and benchmark.speed
 
-class Range(NamedTuple):
-    """The values that a flag may take. It stands in the flag's type, and `check_args` refuses any other."""
-
-    text: str
-    holds: Callable[[Any], bool]
-
-
-PositiveInt = Annotated[int, Range("at least 1", lambda x: x >= 1)]
-NonNegativeInt = Annotated[int, Range("at least 0", lambda x: x >= 0)]
-Positive = Annotated[float, Range("above 0", lambda x: x > 0)]
-NonNegative = Annotated[float, Range("at least 0", lambda x: x >= 0)]
-ZeroToOne = Annotated[float, Range("from 0 to 1", lambda x: 0 <= x <= 1)]
+Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
+ZeroToOne = Annotated[float, Field(ge=0, le=1)]
+Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+BatchSize = Annotated[int, Field(ge=1, le=10**6)]
+Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter one would take for ever
+Ratio = Annotated[int, Field(ge=0, le=10**6)]
+Entropy = Annotated[float, Field(lt=math.log(2))]  # per dimension; log 2 is that of uniform actions
 
 
 @dataclass
@@ -82,12 +84,12 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: PositiveInt = 4  # environments stepped together
+    num_envs: Size = 4  # environments stepped together
     buffer_size: PositiveInt = 1_000_000  # steps that the replay buffer holds
     learning_starts: NonNegativeInt = 1000  # steps of random actions before the first update
-    train_frequency: Positive = 2.0  # environment steps per update, whatever --num-envs is; 0.5 is two updates a step
-    batch_size: PositiveInt = 256  # steps sampled for one update
-    n_sampled_goal: NonNegativeInt = 4  # relabelled steps in a batch per step that keeps its goal; 0 is no hindsight
+    train_frequency: Period = 2.0  # environment steps per update, whatever --num-envs is; 0.5 is two updates a step
+    batch_size: BatchSize = 256  # steps sampled for one update
+    n_sampled_goal: Ratio = 4  # relabelled steps in a batch per step that keeps its goal; 0 is no hindsight
     q_lr: NonNegative = 1e-3  # Adam's step size for the critics and alpha
     policy_lr: NonNegative = 1e-3  # Adam's step size for the actor
     gamma: ZeroToOne = 0.95  # discount factor
@@ -97,21 +99,26 @@ class Args:
     cautious_actor: bool = True  # the actor maximises the lower of the two critics; if not, their mean
     alpha: Positive = 0.2  # the temperature, which is the weight of the entropy bonus, at the start
     autotune: bool = True  # learn alpha, so that the entropy meets its target
-    target_entropy: float = -1.0  # per action dimension, with the bounds at -1 and 1
-    hidden_size: PositiveInt = 256  # width of the hidden layers
+    target_entropy: Entropy = -1.0  # per action dimension, with the bounds at -1 and 1
+    hidden_size: Size = 256  # width of the hidden layers
     mixed_precision: bool | None = None  # run the hidden layers in bfloat16; if unset, where the hardware has it
 
     cuda: bool = True  # use the GPU if there is one
     compile: bool | None = None  # torch.compile, with CUDA graphs on a GPU; if unset, on a GPU only
     torch_deterministic: bool = True  # ask cuDNN for reproducible kernels
-    num_threads: PositiveInt | None = None  # cores for the whole run; if unset, all that the process may use
+    num_threads: Size | None = None  # cores for the whole run; if unset, all that the process may use
     subprocess_envs: bool = False  # give each Gymnasium environment a process of its own
     run_dir: Path | None = None  # where the run is stored, or resumed from; if unset, a new one under runs/
     init_from: Path | None = None  # start from the weights of this run directory, or of one of its checkpoints/
     save_model: bool = True  # keep a checkpoint
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
     keep_every: PositiveInt | None = None  # steps between the policies that are kept in checkpoints/
-    eval_episodes: NonNegativeInt = 10  # episodes of the final evaluation
+    eval_episodes: Annotated[int, Field(ge=0, le=10**6)] = 10  # episodes of the final evaluation
+    eval_every: PositiveInt | None = None  # steps between evaluations, the best of which keeps checkpoints/best.pt
+    eval_env_kwargs: dict[str, Any] = field(default_factory=dict)  # laid over --env-kwargs in every evaluation
+    stop_at_return: float | None = None  # finish once an evaluation of --eval-every reaches this return
+    stop_at_success: ZeroToOne | None = None  # or this success rate
+    curriculum: str | None = None  # a method of the training environments, called with each row of the log
     capture_video: bool = False  # record the final evaluation's first episode
     exp_name: str = Path(__file__).stem  # names the experiment in W&B and in the default run directory
     track: bool = False  # log to Weights & Biases
@@ -122,16 +129,125 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
-        if self.n_sampled_goal > 1_000_000:
-            raise UsageError(f"--n-sampled-goal must be at most 1000000, not {self.n_sampled_goal}.")
-        if self.target_entropy >= math.log(2):
-            raise UsageError(
-                f"--target-entropy must be below log 2, the entropy of uniform actions, not {self.target_entropy}."
-            )
 
 
-# What benchmark.check and benchmark.speed must know about this script. Keep it true in a fork.
-TRAITS = {"objective": "discounted", "off_policy": True, "peer": "sac-her"}
+def warn_unused(args: Args, names: list[str], reason: str) -> None:
+    """Say which of these flags were given, since they have no effect for this reason."""
+    for entry in fields(args):
+        if entry.name in names and getattr(args, entry.name) != entry.default:
+            warnings.warn(f"{flag(entry.name)} has no effect {reason}.", stacklevel=2)
+
+
+@dataclass
+class Entry:
+    """One array of an observation. A Dict or a Tuple has several."""
+
+    keys: list[Any]  # that lead to it
+    shape: list[int]
+    choices: list[list[int]]  # if it is discrete, the values that each of its numbers may take
+    is_image: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = ".".join(map(str, self.keys)) or "obs"
+        self.size = sum(map(len, self.choices)) or math.prod(self.shape)  # as a vector
+
+    def find(self, obs: Any, trusted: bool = False) -> np.ndarray:
+        """Its part of one raw observation or of a batch. A pool's values are `trusted` to lie in their space."""
+        try:
+            array = np.asarray(functools.reduce(operator.getitem, self.keys, obs))
+        except (KeyError, IndexError, TypeError):
+            raise UsageError(f"an observation must have the entry {self.name}, of shape {self.shape}.") from None
+        if tuple(self.shape) not in (array.shape, array.shape[1:]):
+            raise UsageError(f"expected {self.name} of shape {self.shape}, or a batch, not {list(array.shape)}.")
+        for i, values in enumerate([] if trusted else self.choices):
+            if (numbers := array.reshape(-1, len(self.choices))[:, i]).min() < values[0] or numbers.max() > values[-1]:
+                raise UsageError(f"{self.name} is {numbers}, outside its space of {values[0]} to {values[-1]}.")
+        return array if trusted else check_finite("observation", array)
+
+    def to_vector(self, x: Any, xp: Any) -> Any:
+        """A batch as float64 [rows, size]. Discrete numbers become one-hot."""
+        rows = x.reshape(-1, math.prod(self.shape))
+        one_hots = [rows[:, i, None] == xp.asarray(values) for i, values in enumerate(self.choices)]
+        return xp.asarray(xp.concatenate(one_hots, axis=1) if one_hots else rows, dtype=xp.float64)
+
+
+def list_entries(space: Any, keys: list[Any]) -> list[Entry]:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        parts = space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space)
+        return [entry for key, part in parts for entry in list_entries(part, [*keys, key])]
+    shape = list(space.shape)
+    if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        counts = np.ravel(space.nvec if shape else space.n)
+        return [Entry(keys, shape, [list(range(start, start + n)) for start, n in zip(np.ravel(space.start), counts)])]
+    is_picture = space.dtype == np.uint8 and len(shape) >= 2 and math.prod(shape) >= 256
+    has_wide_planes = len(shape) >= 3 and sorted(shape)[-2] >= 20  # narrower ones are a board
+    return [Entry(keys, shape, [], is_image=is_picture or has_wide_planes)]
+
+
+@dataclass
+class Spaces:
+    """Translates between the environment's spaces and flat vectors. Saved, so a policy loads without its task."""
+
+    entries: list[Entry]
+    action_low: Any
+    action_high: Any
+    action_dtype: str
+    action_form: Any = None  # how benchmark.adapters turns these actions back into a Dict or a Tuple
+    obs_origin: Any = field(default=None, compare=False)  # far from 0, float32 would round small changes away
+
+    def __post_init__(self) -> None:
+        self.low, self.high = np.array(self.action_low, float), np.array(self.action_high, float)
+        self.obs_size, self.action_size = sum(entry.size for entry in self.entries), self.low.size
+        self.bounded = self.high / 2 - self.low / 2 < 1e6  # a wider range is a way to write "no limit"
+        low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
+        self.centre, self.scale = np.clip((low + high) / 2, self.low, self.high), (high - low) / 2
+
+    def encode(self, arrays: dict[str, Any], xp: Any = np) -> Any:
+        """Arrays by their entry's name, as float32 [rows, obs_size]. `xp` is the quicker NumPy, or torch for export."""
+        rows = xp.concatenate([entry.to_vector(arrays[entry.name], xp) for entry in self.entries], axis=1)
+        if self.obs_origin is None:  # so a number that starts far from 0 is measured from there
+            self.obs_origin = xp.where(abs(rows[0]) > 1000, rows[0], 0).tolist()
+        return xp.asarray(rows - xp.asarray(self.obs_origin, dtype=xp.float64), dtype=xp.float32)
+
+    def read(self, obs: Any) -> np.ndarray:
+        return check_finite("observation", self.encode({x.name: x.find(obs, trusted=True) for x in self.entries}))
+
+    def to_bounds(self, actions: Any, xp: Any = np) -> Any:
+        centre, scale, low, high = map(xp.asarray, (self.centre, self.scale, self.low, self.high))
+        actions = (centre + scale * actions.reshape(-1, *low.shape)).clip(low, high)
+        return xp.asarray(actions, dtype=getattr(xp, self.action_dtype))
+
+    def without(self, names: list[str]) -> list[Entry]:
+        return [x for x in self.entries if not any(f"{x.name}.".startswith(f"{name}.") for name in names)]
+
+
+def read_spaces(args: Args) -> Spaces:
+    """Look at one environment, and refuse what this script cannot train."""
+    with contextlib.closing(make_pool(args, seeds=[0])) as pool:
+        observations, actions = pool.single_observation_space, pool.single_action_space
+    entries = list_entries(observations, [])
+    has_images = any(entry.is_image for entry in entries)
+    if has_images or not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"):
+        is_game = observations.dtype == np.uint8 and isinstance(actions, gym.spaces.Discrete)
+        kind = "discrete" if actions.dtype and not has_images else "atari" if is_game else "multimodal"
+        raise UsageError(f"this script needs continuous actions, and no images. For {args.env_id}, use ppo_{kind}.py.")
+    spaces = Spaces(entries, actions.low.tolist(), actions.high.tolist(), actions.dtype.name, vars(actions).get("form"))
+    if not spaces.bounded.all():
+        raise UsageError(f"tanh needs finite bounds to map onto, not {actions}. Add some, or use ppo_continuous.py.")
+    shapes = [x.shape for x in entries if x.keys in (["achieved_goal"], ["desired_goal"]) and not x.choices]
+    if len(shapes) != 2 or len(entries) == 2 or shapes[0] != shapes[1]:
+        raise UsageError(
+            "observations must be a Dict of the state and two Boxes of one shape, achieved_goal and desired_goal, "
+            f"not {observations}. For a task without goals, use sac_continuous.py."
+        )
+    return spaces
+
+
+def goal_columns(spaces: Spaces) -> tuple[slice, slice]:
+    """Where the achieved and the desired goal lie in a flat observation."""
+    ends = np.cumsum([entry.size for entry in spaces.entries]).tolist()
+    columns = {entry.name: slice(end - entry.size, end) for entry, end in zip(spaces.entries, ends)}
+    return columns["achieved_goal"], columns["desired_goal"]
 
 
 class Normaliser(nn.Module):
@@ -151,6 +267,12 @@ class Normaliser(nn.Module):
 
     def update(self, x: Tensor) -> None:
         """Merge in the moments of a batch, [rows, *shape]."""
+        if self.mean.ndim:  # one wild reading of a sensor would flatten all others for good
+            centre, spread = self.mean, self.std
+            if self.count < 100:  # too little to judge by, so the batch judges itself
+                spread = (x - (centre := x.median(0).values)).abs().kthvalue(math.ceil(0.99 * len(x)), 0).values
+            reach = 100 * spread.where(spread > 0, math.inf).clamp(max=1e15)
+            x = x.clamp(centre - reach, centre + reach)
         self.count.add_(len(x))
         weight = (len(x) / self.count.double()).to(x.dtype)  # the batch's share of all seen; at first exactly 1
         shift = x.mean(0) - self.mean
@@ -167,6 +289,15 @@ class Normaliser(nn.Module):
     def inverse(self, x: Tensor) -> Tensor:
         """Before the first update this is 0, so an untrained critic's guesses cannot drown small rewards."""
         return x * self.var.sqrt() + self.mean
+
+
+def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
+    """bfloat16 needs no loss scaling, but is slower than float32 on hardware that has to emulate it."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported()  # the public get_capabilities() needs torch 2.11
+    return torch.bfloat16 if (native if args.mixed_precision is None else args.mixed_precision) else torch.float32
 
 
 class Linears(nn.Module):
@@ -227,7 +358,7 @@ LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0  # bounds on the log of the policy's standa
 class Agent(nn.Module):
     """A Gaussian policy squashed by tanh, two critics, and alpha. The networks take `normalise(obs)`."""
 
-    def __init__(self, args: Args, spaces: "Spaces", dtype: torch.dtype = torch.float32) -> None:
+    def __init__(self, args: Args, spaces: Spaces, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.obs_norm = Normaliser(spaces.obs_size)
         obs_size, action_size, width = spaces.obs_size, spaces.action_size, args.hidden_size
@@ -236,7 +367,7 @@ class Agent(nn.Module):
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         # A mask that hides the achieved goal. As in the paper, the networks see the state and the desired goal.
         self.visible = nn.Buffer(torch.ones(spaces.obs_size))
-        self.visible[spaces.achieved] = 0
+        self.visible[goal_columns(spaces)[0]] = 0
 
     def normalise(self, obs: Tensor) -> Tensor:
         return self.obs_norm(obs).clamp(-GOAL_OBS_CLIP, GOAL_OBS_CLIP) * self.visible
@@ -253,14 +384,7 @@ class Agent(nn.Module):
         return mean.addcmul(log_std.exp(), noise).tanh()  # tanh(mean + std * noise)
 
 
-class Column(NamedTuple):
-    """One field of a replay buffer's rows."""
-
-    shape: tuple[int, ...]
-    dtype: type
-
-
-Columns = dict[str, Column]
+Columns = dict[str, tuple[tuple[int, ...], type]]  # by name, the shape and the dtype of each field of a row
 Rows = dict[str, np.ndarray]  # by the column's name, an array of [rows, ...]
 
 
@@ -268,8 +392,10 @@ class Replay:
     """A replay buffer: a ring in which each new row replaces the oldest.
 
     A row's id counts from the start of the run, and the row lies in slot `id % capacity`. The ring holds the ids in
-    `range(first, count)`. A checkpoint has only those two numbers, and `ReplayRun` keeps the rows on disk.
+    `range(first, count)`. A checkpoint has only those two numbers, and `ReplayFiles` keeps the rows on disk.
     """
+
+    training_only = True  # no part of a kept policy, or of --init-from
 
     def __init__(self, capacity: int, columns: Columns) -> None:
         self.capacity = capacity
@@ -304,6 +430,112 @@ class Replay:
         self.first, self.count = state["first"], state["count"]
 
 
+class ReplayFiles:
+    """Keeps the `Replay` in `run.state[name]` on disk, as replay/NAME/FIRST-END.npz. Make it before `run.start`.
+
+    Each piece is written once, before the checkpoint that counts its rows, and deleted after one that does not.
+    """
+
+    PIECE_BYTES = 2**26  # the most in one file
+
+    def __init__(self, run: "Run", name: str) -> None:
+        self.run, self.name, self.replay, self.folder = run, name, run.state[name], run.path / "replay" / name
+        self.written = 0  # the first id that is not on disk
+        self.saved: dict[str, int] | None = None  # the ids of the latest checkpoint, until `prune` has seen them
+        for event, listener in dict(start=self.read, save=self.write, batch=self.prune, result=self.prune).items():
+            run.listeners[event].append(listener)  # a batch or the result follows a save only if that has succeeded
+
+    def pieces(self) -> list[tuple[int, int, Path]]:
+        paths = sorted(self.folder.glob("[0-9]" * 12 + "-" + "[0-9]" * 12 + ".npz"))
+        return [(int(path.stem[:12]), int(path.stem[13:]), path) for path in paths]
+
+    def write(self, snapshot: dict[str, Any]) -> None:
+        """Write the snapshot's new rows. It gives up any that the ring has lost since it was taken."""
+        ids = snapshot[self.name]
+        if not self.run.args.save_model:  # this checkpoint only serves the final evaluation
+            ids["first"] = ids["count"]
+            return
+        if self.replay.first > self.written:
+            self.written = ids["first"] = min(self.replay.first, ids["count"])
+        size = max(1, self.PIECE_BYTES // sum(column[0].nbytes for column in self.replay.columns.values()))
+        for start in range(self.written, ids["count"], size):
+            end = min(start + size, ids["count"])
+            rows: dict[str, Any] = self.replay.get(np.arange(start, end))
+            with replacing(self.folder / f"{start:012d}-{end:012d}.npz") as file:
+                np.savez(file, **rows)
+            self.written = end
+        self.saved = ids
+
+    def prune(self, *_: Any) -> None:
+        """Delete the pieces that the latest checkpoint does not need."""
+        if self.saved:
+            for _start, end, path in self.pieces():
+                if not self.saved["first"] < end <= self.saved["count"]:
+                    path.unlink()
+            self.saved = None
+
+    def read(self) -> None:
+        """Fill the ring with the rows that the checkpoint counts, unless only the evaluation is left."""
+        if self.run.args.save_model:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        position, self.written, self.saved = self.replay.first, self.replay.count, self.replay.state_dict()
+        self.prune()
+        if self.run.global_step >= self.run.total_steps:
+            return
+        try:
+            for start, end, path in self.pieces():
+                if start <= position:
+                    with path.open("rb") as file, np.load(file) as piece:
+                        for name, column in self.replay.columns.items():
+                            column[np.arange(position, end) % len(column)] = piece[name][position - start :]
+                    position = end
+            if position < self.replay.count:
+                raise ValueError(f"row {position:,} is missing")
+        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            advice = "Restore a copy, or delete checkpoint.pt to train from the start."
+            raise RunError(f"{self.folder} is damaged ({error}). {advice}") from error
+
+
+def row_bytes(columns: Columns) -> int:
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    """The bytes that this process could still fill. Slurm and containers limit them by its cgroup, or one above."""
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info().rss
+    with contextlib.suppress(OSError):  # only Linux has cgroups
+        for controllers, group in re.findall(r"^\d+:(.*?):/(.*)", (root / "proc/self/cgroup").read_text(), re.M):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"  # cgroup v1, or v2
+            for folder in (Path(group), *Path(group).parents):
+                with contextlib.suppress(OSError, ValueError):  # no limit at this level
+                    free = min(free, int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()) - used)
+    return free
+
+
+def require_room(args: Args, device: torch.device, replay_bytes: int, update_bytes: int, update_flags: str) -> None:
+    """Refuse what cannot fit now, and not hours later when it has filled the memory or the disk."""
+    folder = Path(args.run_dir or "runs").absolute()
+    if (folder / "result.json").exists():
+        return
+    on_device = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else free_memory()
+    on_disk = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    on_disk += sum(path.stat().st_size for path in folder.glob("replay/*/*.npz"))
+    written = replay_bytes * min(args.total_timesteps / args.buffer_size, 1) * args.save_model
+    for what, size, place, free, fix in (
+        ("an update", update_bytes, f"{device.type} memory", on_device, update_flags),
+        ("the replay buffer", replay_bytes, "memory", free_memory(), "--buffer-size, or give the job more memory"),
+        ("the replay buffer", written, "disk", on_disk, "--buffer-size, or pass another --run-dir or --no-save-model"),
+    ):
+        if size > free:
+            sizes = f"{size / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB is free"
+            raise UsageError(f"{what} needs {sizes}. Lower {fix}.")
+
+
+def update_bytes(args: Args) -> int:
+    """The least that an update takes: about ten copies of two hidden layers' weights, and of one's outputs."""
+    return 10 * 4 * args.hidden_size * (2 * args.hidden_size + args.batch_size)
+
+
 class Transitions(NamedTuple):
     """A batch from the replay buffer, one row per step."""
 
@@ -314,13 +546,13 @@ class Transitions(NamedTuple):
     terminated: Tensor  # [batch]; the task itself ended, so nothing follows
 
 
-def transition_columns(spaces: "Spaces") -> Columns:
+def transition_columns(spaces: Spaces) -> Columns:
     return {
-        "obs": Column((spaces.obs_size,), np.float32),
-        "actions": Column((spaces.action_size,), np.float32),
-        "next_obs": Column((spaces.obs_size,), np.float32),
-        "rewards": Column((), np.float32),
-        "terminated": Column((), bool),
+        "obs": ((spaces.obs_size,), np.float32),
+        "actions": ((spaces.action_size,), np.float32),
+        "next_obs": ((spaces.obs_size,), np.float32),
+        "rewards": ((), np.float32),
+        "terminated": ((), bool),
     }
 
 
@@ -349,46 +581,54 @@ def store_episodes(
             episode.clear()
 
 
-def fetch_reward(achieved: np.ndarray, desired: np.ndarray, _infos: Any, threshold: float, sparse: bool) -> np.ndarray:
-    """`compute_reward` for envpool's Fetch tasks: -1 until the goal is near, or if not sparse, minus the distance."""
-    distances = np.linalg.norm(achieved - desired, axis=-1)
-    return -1.0 * (distances > threshold) if sparse else -distances
+class FetchTask:
+    """envpool's Fetch and HandReach tasks. For any other, `GoalTask` in benchmark.adapters.goals asks the simulator."""
+
+    def __init__(self, env_id: str, config: dict[str, Any]) -> None:
+        if not re.match("Fetch|HandReach", env_id):
+            raise UsageError(
+                "envpool has no compute_reward, and the script knows only that of Fetch and HandReach. Install "
+                f"gymnasium-robotics and pass --env-id gymnasium_robotics:{env_id}, or pass --n-sampled-goal 0."
+            )
+        self.threshold, self.sparse = config["distance_threshold"], config["reward_type"] == "sparse"
+
+    def check(self, steps: Rows) -> None:
+        """Refuse the task if `outcome` could not explain these real steps. Here it always can."""
+
+    def outcome(self, steps: Rows, goals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and terminations with new goals: -1 until the goal is near, or if dense, minus the distance."""
+        distances = np.linalg.norm(steps["achieved"] - goals, axis=-1)
+        return -1.0 * (distances > self.threshold) if self.sparse else -distances, steps["terminated"]
 
 
-@dataclass
+def find_task(args: Args, pool: Any) -> Any:
+    if args.n_sampled_goal == 0:  # nothing is relabelled
+        return None
+    if envpool_task(args):
+        return FetchTask(args.env_id, pool.config)
+    return from_project("adapters.goals", args.env_id).GoalTask(pool)
+
+
 class Goals:
-    """The task's functions of (achieved goals, desired goals, infos), which `find_goals` finds."""
+    """Finds the goals in flat observations, and replaces them."""
 
-    spaces: "Spaces"
-    compute_reward: Callable[..., np.ndarray]
-    compute_terminated: Callable[..., np.ndarray] | None = None  # only if the task ends at its goal
-    has_warned: bool = False  # that it lacks the latter
-    mismatches: set[int] = field(default_factory=set)  # the ids of steps that `check_goals` could not explain
+    def __init__(self, spaces: Spaces, task: Any) -> None:
+        self.task, (self.achieved, self.desired) = task, goal_columns(spaces)
+        self.origin = np.array(spaces.obs_origin, float if any(spaces.obs_origin) else np.float32)  # see `encode`
 
-    def of(self, obs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The achieved and the desired goals in flat observations, in the task's own coordinates."""
-        if self.spaces.obs_origin:  # `prepare_obs` has subtracted it
-            obs = obs + np.array(self.spaces.obs_origin)
-        return obs[:, self.spaces.achieved], obs[:, self.spaces.desired]
+    def describe(self, ids: np.ndarray, rows: Rows) -> Rows:
+        """These steps as the task takes them, with goals in its own coordinates."""
+        before, after = rows["obs"] + self.origin, rows["next_obs"] + self.origin
+        steps = dict(achieved=after[:, self.achieved], desired=after[:, self.desired], shown=before[:, self.desired])
+        steps |= dict(stored=rows["next_obs"][:, self.achieved], ids=ids)
+        return steps | dict(rewards=rows["rewards"], terminated=rows["terminated"])
 
-    def call(self, function: Callable[..., np.ndarray], achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
-        shape = len(achieved), *self.spaces.goal_shape
-        infos = np.full(len(achieved), {})  # the replay buffer keeps none
-        return np.asarray(function(achieved.reshape(shape), desired.reshape(shape), infos))
-
-    def relabel(self, rows: Rows, future_obs: np.ndarray) -> None:
+    def relabel(self, ids: np.ndarray, rows: Rows, future_obs: np.ndarray) -> None:
         """Make these steps what they would have been, had their goals been what `future_obs` achieved."""
-        achieved, old_goals = self.of(rows["next_obs"])  # each [rows, goal size]
-        new_goals, _ = self.of(future_obs)
-        rows["rewards"] = self.call(self.compute_reward, achieved, new_goals)
-        if self.compute_terminated is not None:
-            failed = rows["terminated"].copy()  # an end that the old goal does not explain, such as a fall, stays
-            if failed.any():
-                failed[failed] = ~self.call(self.compute_terminated, achieved[failed], old_goals[failed]).astype(bool)
-            rows["terminated"] = failed | self.call(self.compute_terminated, achieved, new_goals).astype(bool)
-        stored_goals = new_goals - self.spaces.origin_of(self.spaces.desired)
-        rows["obs"][:, self.spaces.desired] = stored_goals
-        rows["next_obs"][:, self.spaces.desired] = stored_goals
+        new_goals = (future_obs + self.origin)[:, self.achieved]  # [rows, goal size]
+        if outcome := self.task.outcome(self.describe(ids, rows), new_goals):  # None if the task cannot tell
+            rows["rewards"], rows["terminated"] = outcome
+            rows["obs"][:, self.desired] = rows["next_obs"][:, self.desired] = new_goals - self.origin[self.desired]
 
 
 def draw_in_hindsight(replay: Replay, goals: Goals, args: Args, device: torch.device) -> Transitions:
@@ -402,21 +642,20 @@ def draw_in_hindsight(replay: Replay, goals: Goals, args: Args, device: torch.de
     future_ids = ids + np.random.randint(steps_left + 1)
     chosen = np.random.randint(args.n_sampled_goal + 1, size=len(ids)) > 0
     if chosen.any():
-        check_goals(goals, ids, rows, args)
         relabelled = {name: column[chosen] for name, column in rows.items()}
-        goals.relabel(relabelled, future_obs=replay.get(future_ids[chosen])["next_obs"])
+        goals.relabel(ids[chosen], relabelled, future_obs=replay.get(future_ids[chosen])["next_obs"])
         for name, column in rows.items():
             column[chosen] = relabelled[name]
     return Transitions(**{name: torch.from_numpy(column).to(device) for name, column in rows.items()})
 
 
-def scale_fixed_goals(obs_norm: Normaliser, spaces: "Spaces") -> None:
+def scale_fixed_goals(obs_norm: Normaliser, goals: Goals) -> None:
     """A coordinate of the goal that the task never varies would be ignored, but hindsight does vary it.
 
     Its scale becomes the root mean square distance from it to what was achieved.
     """
-    mean, var, std, achieved, desired = obs_norm.mean, obs_norm.var, obs_norm.std, spaces.achieved, spaces.desired
-    origins_apart = torch.as_tensor(spaces.origin_of(achieved) - spaces.origin_of(desired)).to(mean)
+    mean, var, std, achieved, desired = obs_norm.mean, obs_norm.var, obs_norm.std, goals.achieved, goals.desired
+    origins_apart = torch.as_tensor(goals.origin[achieved] - goals.origin[desired]).to(mean)
     distance = (var[achieved] + (mean[achieved] - mean[desired] + origins_apart) ** 2).sqrt()
     only_in_hindsight = (std[desired] == Normaliser.CONSTANT) & (std[achieved] != Normaliser.CONSTANT)
     std[desired] = torch.where(only_in_hindsight, distance, std[desired])
@@ -493,36 +732,36 @@ def soft_update(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 class GroupAdam(torch.optim.Adam):
-    """Adam on groups of parameters, given as (parameters, learning rate). A group with no gradient takes no step.
+    """Adam on an agent. The parts that are named in `apart` have their own rates, and rest while they get no gradient.
 
     A small network's cost is the number of tensor operations, not their size, so each group's parameters become
-    views of one vector. Move the networks to their device first.
+    views of one vector. Move the agent to its device first.
     """
 
-    def __init__(self, *groups: tuple[list[nn.Parameter], float]) -> None:
-        self.vectors: list[tuple[Tensor, list[nn.Parameter]]] = []  # each with the parameters that view it
-        settings = []
-        for parameters, learning_rate in groups:
-            vector = nn.utils.parameters_to_vector(parameters).detach()
-            nn.utils.vector_to_parameters(vector, parameters)
-            self.vectors.append((vector, parameters))
-            settings.append({"params": [vector], "lr": learning_rate})
-        super().__init__(settings, fused=True)
+    def __init__(self, agent: nn.Module, lr: float, apart: dict[str, float]) -> None:
+        rates = {"others": lr} | apart
+        groups: dict[str, list[nn.Parameter]] = {name: [] for name in rates}
+        for name, parameter in agent.named_parameters():
+            groups.get(name.partition(".")[0], groups["others"]).append(parameter)
+        self.vectors = {nn.utils.parameters_to_vector(group).detach(): group for group in groups.values()}
+        for vector, group in self.vectors.items():
+            nn.utils.vector_to_parameters(vector, group)
+        super().__init__([{"params": [x], "lr": rate} for x, rate in zip(self.vectors, rates.values())], fused=True)
 
-    def minimise(self, loss: Tensor) -> None:
-        """Take one step down the gradient."""
-        everything = [p for _, parameters in self.vectors for p in parameters]
-        grad_of = dict(zip(everything, torch.autograd.grad(loss, everything, allow_unused=True)))
-        for vector, parameters in self.vectors:
-            if all(grad_of[p] is None for p in parameters):
+    def step(self, closure: None = None) -> Any:
+        """Use up the gradients of `loss.backward()`."""
+        for vector, group in self.vectors.items():
+            if all(p.grad is None for p in group):
                 vector.grad = None  # with zeros instead, Adam's momentum would still move the group
             else:
-                grads = [torch.zeros_like(p) if grad_of[p] is None else grad_of[p] for p in parameters]
-                vector.grad = torch.cat([grad.flatten() for grad in grads])
+                vector.grad = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in group])
         super().step()
+        self.zero_grad()
 
-    def step(self, closure: Any = None) -> Any:
-        raise RuntimeError("loss.backward() does not reach this optimizer. Call optimizer.minimise(loss) instead.")
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self.vectors.values():
+            for parameter in group:
+                parameter.grad = None
 
 
 class RewardUnit:
@@ -583,6 +822,15 @@ def is_due(period: float, update: int, args: Args) -> bool:
     return period <= args.train_frequency or step // period > previous_step // period
 
 
+def warn_of_schedule(args: Args, total_steps: int) -> None:
+    if not updates_due(0, total_steps, args):
+        cause = "learning_starts" if args.learning_starts >= total_steps else "train_frequency"
+        print(f"Nothing will be learned: the budget ends within {flag(cause)} {getattr(args, cause)}.")
+    for name in ("policy_frequency", "target_network_frequency"):
+        if getattr(args, name, math.inf) < args.train_frequency:
+            warn_unused(args, [name], "below --train-frequency: the most is once per update")
+
+
 @torch.no_grad()
 def interact(agent: Agent, envs: "Envs", run: "Run", at_random: bool) -> tuple[Rows, "Step"]:
     """Step each environment once, with noise of its own. Return a row of `Transitions` for each, and the step."""
@@ -603,41 +851,43 @@ def interact(agent: Agent, envs: "Envs", run: "Run", at_random: bool) -> tuple[R
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
-    # Set up
     spaces = read_spaces(args)
+    with contextlib.closing(make_pool(args, seeds=[0])) as pool:  # now, so that a refusal leaves no directory
+        pool.reset()
+        find_task(args, pool)
     device = set_up_torch(args)
-    goals = read_goals(args, spaces)
-    columns = transition_columns(spaces) | {"steps_left": Column((), np.int32)}
-    require_updates_fit(args, device, size=update_bytes(args))
-    require_room(args, args.buffer_size * row_bytes(columns))
+    columns = transition_columns(spaces) | {"steps_left": ((), np.int32)}
+    replay_bytes = args.buffer_size * row_bytes(columns)
+    require_room(args, device, replay_bytes, update_bytes(args), "--batch-size or --hidden-size")
     replay = Replay(args.buffer_size, columns)
     agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
-    optimizer = GroupAdam(
-        (list(agent.critics.parameters()), args.q_lr),
-        (list(agent.actor.parameters()), args.policy_lr),
-        ([agent.log_alpha], args.q_lr),
-    )
+    optimizer = GroupAdam(agent, args.q_lr, apart={"actor": args.policy_lr, "log_alpha": args.q_lr})
     reward_unit = RewardUnit(outputs=[*agent.critics.head.parameters(), *target.head.parameters()])
-    use_threads(args, work=sum(p.numel() for p in target.parameters()) * args.batch_size)
+    torch.set_num_threads(count_threads(args, work=sum(p.numel() for p in target.parameters()) * args.batch_size))
     loss_fn = maybe_compile(functools.partial(sac_loss, agent, target, args=args), args)
 
-    def update(number: int) -> dict[str, Tensor]:
+    def update(number: int, goals: Goals) -> dict[str, Tensor]:
         """Sample a batch, take a gradient step on it, and move the target networks."""
+        if goals.task and not optimizer.state:  # this is the run's first update
+            ids = np.arange(replay.first, replay.count)[:10_000]
+            goals.task.check(goals.describe(ids, replay.get(ids)))
         batch = draw_in_hindsight(replay, goals, args, device)
         reward_unit.see(batch.rewards.cpu().numpy())  # hindsight may pay what no real step has yet
         batch = batch._replace(rewards=batch.rewards / reward_unit.refresh())
         noise = torch.randn(2, *batch.actions.shape, device=device)
         with_actor = is_due(args.policy_frequency, number, args)
         loss, parts = loss_fn(batch, noise, with_actor)
-        optimizer.minimise(loss)
+        loss.backward()
+        optimizer.step()
         if is_due(args.target_network_frequency, number, args):
             soft_update(target, agent.critics, args.tau)
         return {name: value.detach().clone() for name, value in parts.items()}  # a CUDA graph reuses its outputs
 
     state = {"agent": agent, "target": target, "optimizer": optimizer, "steps": replay, "reward_unit": reward_unit}
-    with ReplayRun(args, spaces, device, state, precision=str(agent.critics.dtype)) as run:
-        if run.finished:
+    with Run(args, spaces, device, state, precision=str(agent.critics.dtype)) as run:
+        ReplayFiles(run, "steps")
+        if not run.start():
             return run.dir
         warn_of_schedule(args, run.total_steps)
         if not args.autotune:
@@ -647,14 +897,13 @@ def train(args: Args) -> Path:
             warn_unused(args, ["alpha"], "with --init-from, unless with --no-autotune")
         losses: dict[str, Tensor] = {}  # the latest value of each
         unfinished: list[list[dict[str, Any]]] = [[] for _ in range(args.num_envs)]  # each environment's episode
-        with Envs(args, spaces, derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)) as envs:
-            if not args.subprocess_envs:  # they may need a simulator that is open
-                goals = find_goals(args, spaces, envs.env)
-            while (global_step := run.global_step + envs.steps) < run.total_steps:
+        with run.open_envs(args) as envs:
+            goals = Goals(spaces, find_task(args, envs.pool))
+            while (global_step := run.global_step + envs.tally["steps"]) < run.total_steps:
                 # 1. Act, at random until learning starts, unless the policy is trained already
                 at_random = global_step < args.learning_starts and not args.init_from
                 rows, step = interact(agent, envs, run, at_random)
-                scale_fixed_goals(agent.obs_norm, spaces)
+                scale_fixed_goals(agent.obs_norm, goals)
 
                 # 2. Store the episodes that have ended in the replay buffer
                 store_episodes(replay, unfinished, rows, step.done, step.real)
@@ -662,158 +911,117 @@ def train(args: Args) -> Path:
 
                 # 3. Learn, with as many updates as those steps have made due
                 with run.timer("update"):
-                    for number in updates_due(global_step, run.global_step + envs.steps, args):
+                    for number in updates_due(global_step, run.global_step + envs.tally["steps"], args):
                         if len(replay) > 0:  # it is empty until the first episode ends
-                            losses |= update(number)
+                            losses |= update(number, goals)
 
                 # 4. Log, and save when it is time
-                if envs.steps >= min(args.batch_size, run.total_steps - run.global_step):
-                    metrics = reward_unit.metrics(losses)
-                    if envs.successes:
-                        metrics["charts/success_rate"] = float(np.mean(envs.successes))
-                    run.log(envs, metrics | {"charts/learning_rate": args.policy_lr})
+                if envs.tally["steps"] >= min(args.batch_size, run.total_steps - run.global_step):
+                    run.log(envs.take_tally(), reward_unit.metrics(losses) | {"charts/learning_rate": args.policy_lr})
         run.finish()
     return run.dir
 
 
-def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., np.ndarray]:
-    """The saved policy, on the CPU: raw observations in, one or a batch, and actions within bounds out."""
-    checkpoint = load_own_checkpoint(Path(run_dir))
-    spaces = Spaces(**checkpoint["spaces"])
-    agent = Agent(Args(**load_config(Path(run_dir))["args"]), spaces)
-    agent.load_state_dict(checkpoint["agent"])
+class Policy(nn.Module):
+    """The agent as it is evaluated and exported: the raw arrays of `entries` in, and actions within bounds out."""
 
-    @torch.no_grad()
-    def policy(obs: Any, episode_start: np.ndarray | None = None) -> np.ndarray:
-        inputs = torch.from_numpy(prepare_obs(obs, spaces))
-        shape = len(inputs), spaces.action_size
-        noise = torch.zeros(shape) if deterministic else torch.randn(shape)
-        return spaces.to_bounds(agent.act(inputs, noise).numpy())
+    def __init__(self, args: Args, spaces: Spaces, deterministic: bool) -> None:
+        super().__init__()
+        self.agent, self.spaces, self.deterministic = Agent(args, spaces), spaces, deterministic
+        self.entries = spaces.entries
 
-    return one_or_many(policy, spaces)
+    def forward(self, arrays: dict[str, Tensor]) -> Tensor:
+        obs = self.spaces.encode(arrays, torch)
+        zeros = obs.new_zeros(obs.shape[0], self.spaces.action_size)
+        actions = self.agent.act(obs, noise=zeros if self.deterministic else torch.randn_like(zeros))
+        return self.spaces.to_bounds(actions, torch)
 
 
-# ---- plumbing: no algorithm below. `python -m benchmark.sync` copies an edit here to the other scripts. ----
-#
-#   1. Flags and errors      parsing and checking the command line
-#   2. Seeds and devices     seeds, threads, precision and torch.compile
-#   3. Spaces                what this script can train on, and how it reaches the network
-#   4. Environments          `Envs`: envpool or Gymnasium behind one `step`
-#   5. The run directory     its files, and how they are written and read
-#   6. Logs                  metrics.jsonl, W&B, TensorBoard and the progress bar
-#   7. The run               `Run`: counting steps, checkpoints, resuming and signals
-#   8. Evaluation and main   `evaluate`, video, and the exit status
+def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., Any]:
+    """The saved policy as a function of raw observations, one or a batch."""
+    module = load_module(run_dir, deterministic)
+    first, form = module.entries[0], module.spaces.action_form
+
+    def policy(obs: Any, episode_start: Any = None) -> np.ndarray:
+        arrays = {entry.name: torch.from_numpy(entry.find(obs).copy()) for entry in module.entries}
+        actions = check_finite("action", module(arrays).numpy())
+        return actions[0] if arrays[first.name].ndim == len(first.shape) else actions
+
+    return from_project("adapters", "a Dict or Tuple of actions").in_own_form(policy, form) if form else policy
 
 
-# -- 1. Flags and errors --
+# ---- plumbing: no algorithm below, and the same in every script. ----
+# With it this file trains on envpool, logs to W&B, resumes and evaluates. For anything else, see `from_project`.
 
-# More than this would only exhaust memory or time.
-MAX_FLAGS = {
-    **dict.fromkeys(["num_envs", "num_threads", "hidden_size", "memory_size", "n_step", "queue_size"], 16_384),
-    **dict.fromkeys(["batch_size", "min_batch_size", "eval_episodes"], 1_000_000),
-}
+FORMAT = 2  # of a run directory
+SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
+SHA = hashlib.sha256(SOURCE).hexdigest()
+# The flags that need the project, and those that a resumed run may change, since they do not affect what is learned.
+EXTRAS = """init_from keep_every capture_video tensorboard log_info critic_only subprocess_envs eval_every
+    eval_env_kwargs stop_at_return stop_at_success curriculum""".split()
+FREE_FLAGS = """cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds
+    keep_every eval_episodes eval_every capture_video exp_name track wandb_project_name wandb_entity tensorboard
+    log_info""".split()
+NEEDS = {"wandb_project_name": "track", "wandb_entity": "track", "checkpoint_seconds": "save_model"}
+STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")]
+NO_LIMIT = 2**31 - 1  # a pool's max_episode_steps, if the task has no time limit
 
 
 class UsageError(ValueError):
-    """The request cannot be met as it stands. Exit status 2."""
+    exit_status = 2  # the request cannot be met as it stands
 
 
 class RunError(RuntimeError):
-    """The run failed, and a traceback would not help. Exit status 1."""
+    exit_status = 1  # the run failed, and a traceback would not help
 
 
-class EnvStoppedError(RunError):
-    """The environment ended its own process, or a worker's. What was learned is sound, and is saved."""
+def from_project(package: str, purpose: str) -> Any:
+    """`adapters` has the simulators that envpool lacks. `extras` has the optional flags, and opens older runs."""
+    try:
+        return importlib.import_module(f"benchmark.{package}")
+    except ImportError as error:
+        raise UsageError(f"{purpose} needs BriskRL ({error}). In a clone of it, run: pip install .") from error
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def info_keys(args: Args) -> Sequence[str]:
-    return getattr(args, "log_info", ())  # an older fork's Args may lack it
-
-
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
-
-
-def warn_unused(args: Args, names: list[str], reason: str) -> None:
-    """Say which of these flags were given, since they have no effect for this reason."""
-    for entry in fields(args):
-        if entry.name in names and getattr(args, entry.name) != entry.default:
-            warn(f"{flag(entry.name)} has no effect {reason}.")
-
-
-def advise_lower_rate() -> str:
-    rates = [entry.name for entry in fields(Args) if re.fullmatch("learning_rate|(?!anneal).*_lr", entry.name)]
-    return f"Lower {' or '.join(map(flag, rates))}"
-
-
 def check_args(args: Args) -> None:
-    """Hold each flag to the `Range` in its type, and turn --env-kwargs into a dict."""
-    args.env_kwargs = read_env_kwargs(args.env_kwargs)
+    """Convert each flag to its type, and hold it to the range that the type states."""
     for entry in fields(args):
-        value = getattr(args, entry.name)
-        if isinstance(value, float) and not math.isfinite(value):
-            raise UsageError(f"{flag(entry.name)} must be finite, not {value!r}.")
-        for kind in (entry.type, *get_args(entry.type)):  # the latter, to look inside `Positive | None`
-            for allowed in getattr(kind, "__metadata__", ()):
-                if isinstance(allowed, Range) and value is not None and not allowed.holds(value):
-                    raise UsageError(f"{flag(entry.name)} must be {allowed.text}, not {value!r}.")
-        if entry.name in MAX_FLAGS and (value or 0) > MAX_FLAGS[entry.name]:
-            raise UsageError(f"{flag(entry.name)} must be at most {MAX_FLAGS[entry.name]}, not {value!r}.")
-    args.total_timesteps = math.ceil(args.total_timesteps)
+        value, kind = getattr(args, entry.name), pydantic.TypeAdapter(entry.type, config={"allow_inf_nan": False})
+        try:
+            setattr(args, entry.name, kind.validate_python(to_jsonable_python(value, fallback=lambda x: x.tolist())))
+        except pydantic.ValidationError as error:
+            raise UsageError(f"{flag(entry.name)}: {error.errors()[0]['msg']}, not {value!r}.") from None
+        except AttributeError:
+            advice = "For an environment, call gym.register('Mine-v0', entry_point=MyEnv), and pass that id."
+            raise UsageError(f"{entry.name} must be plain data, not {value!r}. {advice}") from None
+    if args.env_id.startswith("MetaWorld/"):  # envpool would hide the goal
+        args.env_kwargs.setdefault("partially_observable", False)
 
 
-def read_env_kwargs(given: str | dict[str, Any]) -> dict[str, Any]:
-    """JSON text or a dict, as config.json will give it back. NaN is refused, since it never equals itself."""
-    infinities = {"Infinity": math.inf, "-Infinity": -math.inf}
-    try:
-        text = given if isinstance(given, str) else json.dumps(given)
-        return {**json.loads(text, parse_constant=lambda word: infinities[word])}
-    except (ValueError, TypeError, KeyError):
-        example = '{"terminate_when_unhealthy": false}'
-        raise UsageError(f"--env-kwargs must be a JSON object such as '{example}', not {given!r}.") from None
+def parse_args(argv: Sequence[str]) -> Args:
+    """tyro's parser, taught 1e6, JSON, and every spelling of a boolean: --cuda, --no-cuda and --cuda false."""
+    words, booleans = list(argv), {flag(entry.name) for entry in fields(Args) if entry.type in (bool, bool | None)}
+    for i, (name, following) in enumerate(zip([word.replace("_", "-") for word in argv], [*argv[1:], "--"])):
+        if name.startswith("--no-") and f"--{name[5:]}" in booleans:
+            words[i] = f"--{name[5:]}=false"
+        elif name in booleans and following.startswith("-"):
+            words[i] = f"{name}=true"
 
+    def read(words: list[str]) -> Any:  # as JSON, or as a W&B sweep writes it; `check_args` refuses what is neither
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError):
+                return parse(words[0])
+        return words[0]
 
-def whole_number(words: list[str]) -> int:
-    with contextlib.suppress(ValueError):
-        if float(words[0]).is_integer():
-            return int(words[0]) if words[0].isdigit() else int(float(words[0]))
-    raise ValueError(f"must be a whole number such as 64 or 1e6, not {words[0]!r}.")
-
-
-def spell_out_booleans(argv: Sequence[str]) -> list[str]:
-    """Rewrite --cuda, --no-cuda and --cuda false as --cuda=True or --cuda=False. tyro takes only one style."""
-    booleans = {flag(name) for name, kind in get_type_hints(Args).items() if kind in (bool, bool | None)}
-    words, rewritten = list(argv), []
-    while words:
-        word = words.pop(0)
-        name, _, value = word.replace("_", "-").partition("=")
-        if name in booleans:
-            if not value and words and not words[0].startswith("-"):
-                value = words.pop(0)
-            word = f"{name}={value.capitalize() or True}"
-        elif name.replace("--no-", "--") in booleans and not value:
-            word = f"{name.replace('--no-', '--')}=False"
-        rewritten.append(word)
-    return rewritten
-
-
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """tyro's parser, taught 1e6, JSON, and every spelling of a boolean."""
     spec, registry = tyro.constructors.PrimitiveConstructorSpec, tyro.constructors.ConstructorRegistry()
-    specs: dict[Any, Any] = {
-        int: spec(1, "INT", whole_number, lambda x: isinstance(x, int), lambda x: [str(x)]),
-        dict[str, Any]: spec(1, "JSON", lambda words: words[0], lambda _: True, lambda x: [json.dumps(x)]),
-    }
+    names: dict[Any, str] = {bool: "BOOL", int: "INT", dict[str, Any]: "JSON"}
+    specs = {kind: spec(1, name, read, lambda x: x is not None, lambda x: [str(x)]) for kind, name in names.items()}
     registry.primitive_rule(lambda info: specs.get(info.type))
-    words = spell_out_booleans(sys.argv[1:] if argv is None else argv)
     return tyro.cli(Args, args=words, config=(tyro.conf.FlagConversionOff,), registry=registry)
-
-
-# -- 2. Seeds and devices --
 
 
 def derive_seeds(*purpose: int | str, n: int = 1) -> list[int]:
@@ -826,15 +1034,6 @@ def seed_globals(*purpose: int | str) -> None:
         seed_fn(derive_seeds(*purpose)[0])
 
 
-def count_threads(args: Args) -> int:
-    """--num-threads, or else the cores that this process may use."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # a container's quota, if there is one
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return args.num_threads or cores
-
-
 def set_up_torch(args: Args) -> torch.device:
     seed_globals(args.seed)
     torch.set_num_threads(1)  # so that the initial weights do not depend on the machine's size
@@ -842,543 +1041,46 @@ def set_up_torch(args: Args) -> torch.device:
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 
 
-def use_threads(args: Args, work: int) -> None:
-    """Threads slow small tensors down, so torch gets one per ten million multiplications in a forward pass."""
-    torch.set_num_threads(min(count_threads(args), max(1, work // 10**7)))
-
-
-def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
-    """bfloat16 needs no loss scaling, but is slower than float32 on hardware that has to emulate it."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()  # the public get_capabilities() needs torch 2.11
-    return torch.bfloat16 if (native if args.mixed_precision is None else args.mixed_precision) else torch.float32
-
-
-def can_compile(args: Args) -> bool:
-    """Whether to use torch.compile. If it fails here, that is an error only when --compile asked for it."""
-    on_gpu = args.cuda and torch.cuda.is_available()
-    if not (on_gpu if args.compile is None else args.compile):
-        return False
-    try:
-        torch.compile(lambda x: x + 1)(torch.ones(8, device="cuda" if on_gpu else "cpu"))
-    except Exception as error:
-        cause = "torch.compile fails here (" + str(error).strip().partition("\n")[0] + ")"
-        if args.compile:
-            needed = "Triton and a C compiler" if on_gpu else "a C++ compiler"
-            raise UsageError(f"{cause}. Install {needed}, or pass --no-compile.") from error
-        warn(f"{cause}, so this run is not compiled.")
-        return False
-    return True
-
-
-def maybe_compile(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
-    """Compile a function that draws no noise and steps no optimizer, which a CUDA graph would freeze."""
-    if not can_compile(args):
-        return function
-    on_gpu = args.cuda and torch.cuda.is_available()
-    compiled = torch.compile(function, mode="reduce-overhead" if on_gpu else None, dynamic=False)
-
-    def call(*inputs: Any) -> Any:
-        torch.compiler.cudagraph_mark_step_begin()  # the graph may now overwrite its previous outputs
-        outputs = compiled(*inputs)
-        return outputs.clone() if isinstance(outputs, Tensor) else outputs  # a rollout keeps its actions
-
-    return call
-
-
-# -- 3. Spaces --
-
-GOAL_KEYS = "achieved_goal", "desired_goal"
-
-
-def obs_layout(space: Any) -> Any:
-    """How to flatten a space, as plain data: a dict of layouts, the values to one-hot encode, or None for an array."""
-    if (parts := parts_of(space)) is not None:
-        return {key: obs_layout(part) for key, part in parts.items()}
-    if isinstance(space, gym.spaces.Discrete):
-        return list(range(space.start, space.start + space.n))
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return tuple(list(range(start, start + n)) for start, n in zip(space.start.flat, space.nvec.flat))
-    return None
-
-
-def obs_shape(space: Any) -> Any:
-    parts = parts_of(space)
-    return list(space.shape) if parts is None else {key: obs_shape(part) for key, part in parts.items()}
-
-
-def describe_obs(space: Any) -> dict[str, Any]:
-    """The fields of `Spaces` for these observations."""
-    size = int(gym.spaces.flatdim(space))
-    return dict(obs_layout=obs_layout(space), obs_size=size, obs_shape=obs_shape(space), obs_origin=None)
-
-
-def flatten_obs(obs: Any, layout: Any, dtype: Any = np.float32) -> np.ndarray:
-    if isinstance(layout, dict):
-        return np.hstack([flatten_obs(obs[key], entry, dtype) for key, entry in layout.items()])
-    rows = np.reshape(obs, (len(obs), -1))
-    if isinstance(layout, tuple):  # a MultiDiscrete has values for each column
-        return np.hstack([flatten_obs(column, values, dtype) for column, values in zip(rows.T, layout)])
-    return (rows if layout is None else rows == layout).astype(dtype)
-
-
-@dataclass
-class Spaces:
-    """Translates between the environment's spaces and flat vectors. Saved, so a policy loads without its task."""
-
-    obs_layout: Any
-    obs_size: int
-    action_low: Any
-    action_high: Any
-    action_dtype: str
-    goal_shape: list[int]
-    goal_starts: list[int]  # where the achieved and the desired goal lie in a flat observation
-    obs_shape: Any = None  # of one raw observation; for a Dict or a Tuple, a dict of shapes
-    obs_origin: Any = 0  # what `prepare_obs` subtracts; None until it has seen an observation
-
-    def __post_init__(self) -> None:
-        self.achieved, self.desired = (slice(first, first + math.prod(self.goal_shape)) for first in self.goal_starts)
-        self.low, self.high = np.array(self.action_low), np.array(self.action_high)
-        self.action_size = self.low.size
-        self.bounded = self.high / 2 - self.low / 2 < 1e6  # a wider range is a way to write "no limit"
-        low, high = np.where(self.bounded, self.low, -1), np.where(self.bounded, self.high, 1)
-        self.centre, self.scale = np.clip((low + high) / 2, self.low, self.high), (high - low) / 2
-
-    def origin_of(self, columns: slice) -> Any:
-        return np.array(self.obs_origin[columns]) if self.obs_origin else 0
-
-    def to_bounds(self, actions: np.ndarray) -> np.ndarray:
-        actions = self.centre + self.scale * actions.reshape(len(actions), *self.low.shape)
-        return actions.clip(self.low, self.high).astype(self.action_dtype)
-
-
-FAR_FROM_ZERO = 1000
-
-
-def prepare_obs(obs: Any, spaces: Spaces) -> np.ndarray:
-    """What the networks take of a batch of raw observations: flat float32 vectors.
-
-    Far from 0, float32 would round small changes away. So a number that starts there is measured from that start.
-    """
-    if spaces.obs_origin is None:
-        first = flatten_obs(obs, spaces.obs_layout, np.float64)[0]
-        is_far = np.abs(first) > FAR_FROM_ZERO
-        spaces.obs_origin = np.where(is_far, first, 0).tolist() if is_far.any() else 0
-    rows = flatten_obs(obs, spaces.obs_layout, np.float64 if spaces.obs_origin else np.float32)
-    if rows.shape[1] != spaces.obs_size:
-        raise UsageError(f"expected observations of {spaces.obs_size} numbers each, not {rows.shape[1]}.")
-    return check_finite("observation", (rows - spaces.obs_origin).astype(np.float32) if spaces.obs_origin else rows)
-
-
-def is_one_obs(obs: Any, spaces: Spaces) -> bool:
-    if spaces.obs_shape is None:  # a checkpoint may hold only the size, which `prepare_obs` checks
-        return spaces.obs_layout is None and spaces.obs_size > 1 and np.shape(obs) == (spaces.obs_size,)
-    return leading_axes(obs, spaces.obs_shape) == ()
-
-
-def env_spaces(args: Args) -> tuple[Any, Any]:
-    """Open one environment, and return its observation space and its action space."""
-    run_dir, folder = (args.run_dir or new_run_dir(args)), Path.cwd()
-    with open_env(args, seeds=[0]) as env:
-        if envpool_task(args) and env.config["max_num_players"] > 1:
-            raise UsageError(f"{args.env_id} has several players. Wrap it as a Gymnasium environment for one.")
-        observations, actions = env.single_observation_space, env.single_action_space
-        if (keys := info_keys(args)) and envpool_task(args):  # a pool has the same entries at every step
-            if unknown := describe_unknown(keys, info := env.reset()[1]):
-                raise UsageError(unknown)
-            read_info(info, keys, np.ones(1, bool))
-    if Path.cwd() != folder:  # the environment changed it, and the run must not follow
-        args.run_dir = folder / run_dir
-        if source := getattr(args, "init_from", None):
-            args.init_from = folder / source
-    return observations, actions
-
-
-def parts_of(space: gym.Space[Any]) -> dict[Any, Any] | None:
-    """The spaces in a Dict by key, or in a Tuple by index. None for any other space."""
-    if isinstance(space, gym.spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return dict(space.spaces) if isinstance(space, gym.spaces.Dict) else None
-
-
-def can_flatten(space: gym.Space[Any]) -> bool:
-    """Whether it suits a network for vectors: it is made of numbers, and holds no image."""
-    if (parts := parts_of(space)) is not None:
-        return all(map(can_flatten, parts.values()))
-    if not isinstance(space, gym.spaces.Box):
-        return isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)
-    if space.dtype == np.uint8:
-        return len(space.shape) < 2 or math.prod(space.shape) < 256
-    return len(space.shape) < 3 or sorted(space.shape)[-2] < 20  # planes up to 19 wide are a board
-
-
-def is_numeric(space: gym.Space[Any]) -> bool:
-    if (parts := parts_of(space)) is not None:
-        return all(map(is_numeric, parts.values()))
-    return can_flatten(space) or isinstance(space, gym.spaces.Box)
-
-
-def script_for(observations: Any, actions: Any) -> list[str]:
-    """Which of the PPO scripts take these spaces, the simplest first."""
-    is_continuous = isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"
-    is_discrete = isinstance(actions, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.MultiBinary)
-    is_frame = isinstance(observations, gym.spaces.Box) and observations.dtype == np.uint8
-    takes = {
-        "ppo_continuous.py": can_flatten(observations) and is_continuous,
-        "ppo_discrete.py": can_flatten(observations) and is_discrete,
-        "ppo_atari.py": is_frame and 2 <= len(observations.shape) <= 4 and isinstance(actions, gym.spaces.Discrete),
-        "ppo_multimodal.py": is_numeric(observations) and (is_continuous or is_discrete),
-    }
-    return [name for name in takes if takes[name]]
-
-
-def check_spaces(observations: Any, actions: Any, like: str, needs: str) -> None:
-    """Refuse spaces that the PPO script `like` would not take, and name a script that does."""
-    if like not in (scripts := script_for(observations, actions)):
-        convert = "no script takes those. In a wrapper, drop any text, and make the actions all floats or all discrete"
-        raise UsageError(
-            f"this script needs {needs}. The environment has observations {observations} and actions {actions}: "
-            f"{f'use {scripts[0]}' if scripts else convert}."
-        )
-
-
-def leading_axes(obs: Any, shape: Any) -> tuple[int, ...]:
-    """() for one observation of this shape, and (n,) for a batch. A Dict or Tuple has a dict of shapes."""
-    if isinstance(shape, dict):
-        try:
-            found = {leading_axes(obs[key], part) for key, part in shape.items()}
-        except (KeyError, IndexError, TypeError):
-            raise UsageError(f"an observation must have the entries {shape}, each of that shape.") from None
-        if len(found) != 1:
-            raise UsageError(f"the entries of an observation must have one batch size, not {sorted(found)}.")
-        return found.pop()
-    given, shape = np.shape(obs), tuple(shape)
-    if shape not in (given, given[1:]):
-        raise UsageError(f"expected an observation of shape {shape}, or a batch of them, not shape {given}.")
-    return given[: len(given) - len(shape)]
-
-
-def one_or_many(policy: Callable[..., np.ndarray], spaces: Spaces) -> Callable[..., np.ndarray]:
-    """Let a policy for batches take one observation too, and refuse any other shape."""
-
-    def as_batch(obs: Any, shape: Any) -> Any:
-        if isinstance(shape, dict):
-            return {key: as_batch(obs[key], part) for key, part in shape.items()}
-        return np.asarray(obs)[None]
-
-    def checked_policy(obs: Any, episode_start: Any = None) -> np.ndarray:
-        if not is_one_obs(obs, spaces):
-            return policy(obs, episode_start)
-        starts = None if episode_start is None else np.reshape(episode_start, 1)
-        return policy(as_batch(obs, spaces.obs_shape), starts)[0]
-
-    return checked_policy
-
-
-def check_same_spaces(saved: dict[str, Any], spaces: Spaces, cause: str) -> None:
-    now = {name: value for name, value in asdict(spaces).items() if name != "obs_origin"}
-    if changes := [f"{name} was {saved[name]}, and is now {x}" for name, x in now.items() if saved.get(name, x) != x]:
-        raise UsageError(
-            f"{cause} changes the spaces that the policy was trained on: {'; '.join(changes)}. "
-            "Use an environment with the same spaces, or train from scratch."
-        )
-
-
-def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, and refuse what this script cannot train."""
-    observations, actions = env_spaces(args)
-    check_spaces(observations, actions, like="ppo_continuous.py", needs="continuous actions, and no images")
-    if not (actions.high / 2 - actions.low / 2 < 1e6).all():  # first, since sac_continuous.py refuses these too
-        raise UsageError(
-            f"actions must have finite bounds, since tanh maps onto them, not {actions}. Give the space bounds, "
-            "or use ppo_continuous.py."
-        )
-    obs = describe_obs(observations)
-    entries = observations.spaces if isinstance(observations, gym.spaces.Dict) else {}
-    achieved, desired = (entries.get(key) for key in GOAL_KEYS)
-    if not (isinstance(achieved, gym.spaces.Box) and isinstance(desired, gym.spaces.Box) and len(entries) > 2):
-        raise UsageError(
-            f"observations must be a Dict of the state and two Boxes, achieved_goal and desired_goal, not "
-            f"{observations}. For a task without goals, use sac_continuous.py."
-        )
-    if achieved.shape != desired.shape:
-        raise UsageError(f"achieved_goal is {achieved.shape} and desired_goal {desired.shape}. Give them one shape.")
-    starts, position = {}, 0  # where each entry begins in a flat observation
-    for key, entry in entries.items():
-        starts[key] = position
-        position += int(gym.spaces.flatdim(entry))
-    return Spaces(
-        **obs,
-        action_low=actions.low.tolist(),
-        action_high=actions.high.tolist(),
-        action_dtype=actions.dtype.name,
-        goal_shape=list(desired.shape),
-        goal_starts=[starts[key] for key in GOAL_KEYS],
-    )
-
-
-# -- 4. Environments --
-
-
-def import_envpool() -> Any:
-    """In envpool 1.2.5, MuJoCo can only render if EGL was loaded first."""
-    if sys.platform == "linux" and "envpool" not in sys.modules:
-        with contextlib.suppress(OSError):
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-    warnings.filterwarnings("ignore", ".*precision lowered by casting")
-    return importlib.import_module("envpool")
-
-
-def envpool_task(args: Args) -> dict[str, Any] | None:
-    """envpool's arguments for this environment, or None if it is Gymnasium's."""
-    if args.env_id in import_envpool().list_all_envs():
-        return {"task_id": args.env_id, **args.env_kwargs}
-    if re.fullmatch("(ALE/|[^:]*NoFrameskip-)[^:]*", args.env_id) and args.env_id not in gym.registry:
-        raise UsageError(f"{args.env_id} is an Atari game: use ppo_atari.py.")
-    return None
-
-
-def make_vector_env(args: Args, seeds: list[int], render: bool = False) -> Any:
-    """One environment per seed: envpool's if it has the id, and otherwise Gymnasium's."""
-    task = envpool_task(args)
-    ours = "num_envs batch_size num_threads seed env_seed env_type max_num_players render_mode vectorization_mode"
-    for name in args.env_kwargs:
-        if name in ours.split() or (task and name == "task_id"):
-            raise UsageError(f"the script sets {name!r} itself. Remove it from --env-kwargs, and see --help.")
-    options = {"render_mode": "rgb_array"} if render else {}
-    if task is None:
-        return make_gymnasium_env(args, len(seeds), args.env_kwargs | options)
-    envpool, threads = import_envpool(), min(count_threads(args), len(seeds))
-    try:
-        return envpool.make_gymnasium(num_envs=len(seeds), env_seed=seeds, num_threads=threads, **task, **options)
-    except ImportError as error:
-        raise UsageError(f"{args.env_id} cannot start: {error}") from error
-    except (TypeError, ValueError, AssertionError) as error:
-        defaults = envpool.make_spec(task["task_id"]).config._asdict()
-        first = list(defaults).index("max_episode_steps")  # those before it belong to the pool, not the task
-        advice = f"It takes {dict(list(defaults.items())[first:])}."
-        if args.env_id in gym.registry and "episodic_life" not in task:
-            advice += f" For Gymnasium's version and its arguments, pass --env-id gymnasium:{args.env_id}"
-        raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. {advice}") from error
-
-
-def find_spec(env_id: str) -> gym.envs.registration.EnvSpec:
-    """Look a Gymnasium id up, after importing the module that it names, if any."""
-    module, _, name = env_id.rpartition(":")
-    if module:
-        if not all(part.isidentifier() for part in module.split(".")):
-            raise UsageError(f"{module!r} is not a module name. Write --env-id as my_module:MyEnv-v0.")
-        if os.getcwd() not in sys.path:
-            sys.path.insert(0, os.getcwd())
-        try:
-            importlib.import_module(module)
-        except ModuleNotFoundError as error:
-            if not f"{module}.".startswith(f"{error.name}."):
-                raise  # an import inside the user's module
-            advice = "Install it, or run from the folder that holds it."
-            raise UsageError(f"there is no module {module!r}. {advice}") from error
-    if name not in gym.registry:
-        hint = suggest_ids(name, [*gym.registry, *import_envpool().list_all_envs()])
-        raise UsageError(f"there is no environment {name!r}. {hint}Name your own as my_module:MyEnv-v0.")
-    return gym.registry[name]
-
-
-def suggest_ids(name: str, known: list[str]) -> str:
-    """The closest ids, whatever the namespace, the case and the punctuation."""
-    plain = {re.sub(r".*/|[\W_]", "", env_id).lower(): env_id for env_id in [name, *known]}
-    near = difflib.get_close_matches(next(iter(plain)), [key for key in plain if plain[key] != name], cutoff=0.6)
-    return f"Did you mean {' or '.join(plain[key] for key in near)}? " if near else ""
-
-
-Samples = dict[str, list[float]]  # by a metric's name, the values whose mean is logged
-SUCCESS_RATE = "charts/success_rate"
-
-
-def info_numbers(info: dict[str, Any], key: str, count: int) -> np.ndarray:
-    """An entry as a number for each of `count` environments. None becomes NaN."""
-    try:
-        return np.broadcast_to(np.asarray(info[key], float).ravel(), count)
-    except (TypeError, ValueError):
-        advice = "Remove the key, or turn the entry into a number in a wrapper."
-        raise UsageError(f"--log-info {key} needs one number a step, not {info[key]!r:.80}. {advice}") from None
-
-
-def read_info(info: dict[str, Any], keys: Sequence[str], rows: np.ndarray) -> Samples:
-    """These rows of a vector environment's `info`. Where only some have an entry, `_KEY` says which."""
-    samples = {}
-    for key in keys:
-        if key in info:
-            numbers = info_numbers(info, key, len(rows))
-            samples[f"info/{key}"] = numbers[rows & info.get(f"_{key}", True) & np.isfinite(numbers)].tolist()
-    return samples
-
-
-def read_successes(info: dict[str, Any], ended: np.ndarray) -> list[bool]:
-    last = info.get("final_info", info)
-    succeeded = last.get("is_success", last.get("success"))
-    return [bool(x) for x in np.asarray(succeeded)[ended]] if np.shape(succeeded) == ended.shape else []
-
-
-def describe_unknown(keys: Sequence[str], seen: Collection[str]) -> str:
-    unknown = ", ".join(key for key in keys if key not in seen)
-    names = sorted(name for name in seen if not name.startswith(("_", "final_info", "final_obs")))
-    return unknown and f"--log-info {unknown}: the environment's info has had no such entry. It has {names}."
-
-
-class TidyEnv(gym.Wrapper[Any, Any, Any, Any]):
-    """One Gymnasium environment, made to behave the same in the training process and in a worker.
-
-    Vector environments batch every entry of `info`, and fail if one changes its type. So only what is read passes.
-    """
-
-    def __init__(
-        self, spec: gym.envs.registration.EnvSpec, kwargs: dict[str, Any], training_pid: int, keys: Sequence[str]
-    ) -> None:
-        self.keys = keys
-        self.in_worker = os.getpid() != training_pid
-        if self.in_worker:  # a daemon may not start processes. To its parent it stays one, and ends with it.
-            multiprocessing.current_process().daemon = False
-        super().__init__(gym.make(spec, **kwargs))
-        check_wrappers(self.env)
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        if self.in_worker and seed is not None:  # or all workers would draw the same numbers
-            seed_globals(seed, "worker")
-        obs, info = self.call(lambda: self.env.reset(seed=seed))  # a vector environment's options are its own
-        has_mask = seed is not None and ("action_mask" in info or self.env.has_wrapper_attr("action_masks"))
-        return obs, {"action_mask": True} if has_mask else {}
-
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        result: Any = self.call(lambda: self.env.step(action)) if self.in_worker else self.env.step(action)
-        obs, reward, terminated, truncated, info = result
-        if not isinstance(reward, float | int):
-            if (reward := np.asarray(reward)).size != 1:
-                raise RunError(f"a reward must be one number, not {reward}. Sum its parts in a wrapper.")
-            reward = reward.item()
-        succeeded = info.get("is_success", info.get("success")) if terminated or truncated else None
-        kept: Any = {"is_success": bool(succeeded)} if succeeded is not None and np.ndim(succeeded) == 0 else {}
-        if self.keys:  # the other entries pass by name only
-            numbers = {key: float(info_numbers(info, key, 1)[0]) for key in self.keys if key in info}
-            kept["log_info"] = {key: math.nan for key in map(str, info) if not key.startswith("_")} | numbers
-        return obs, reward, bool(terminated), bool(truncated), kept
-
-    def call(self, method: Callable[[], Any]) -> Any:
-        try:
-            result = method()
-            check_obs(result[0], self.observation_space)
-            return result
-        except Exception as error:
-            if not self.in_worker:
-                raise
-            raise RuntimeError(f"{type(error).__name__}: {error}") from error  # the original may not pickle
-
-
-def check_obs(obs: Any, space: Any) -> None:
-    """Shared memory would silently cast or broadcast an observation that does not fit its space."""
-    if (parts := parts_of(space)) is not None:
-        for key, part in parts.items():
-            check_obs(obs[key], part)
-    elif (obs := np.asarray(obs)).shape != space.shape or not np.can_cast(obs.dtype, space.dtype, "same_kind"):
-        raise RunError(
-            f"the environment declares observations as {space.dtype} {space.shape}, but returns {obs.dtype} "
-            f"{obs.shape}. Correct its observation_space."
-        )
-
-
-def check_wrappers(env: gym.Env[Any, Any]) -> None:
-    """Warn of wrappers that are meant for the learner. The script would take their output for the task's own."""
-    changes_rewards = ""  # the name of the latest wrapper that does, from the outside in
-    while isinstance(env, gym.Wrapper):
-        name = type(env).__name__
-        if isinstance(env, gym.wrappers.NormalizeObservation):
-            warn(f"Leave out {name}: its statistics are not saved with the policy. The script normalises by itself.")
-        if isinstance(env, gym.RewardWrapper | gym.wrappers.NormalizeReward):
-            changes_rewards = name
-        hides_score = gym.wrappers.NormalizeReward | gym.wrappers.ClipReward | gym.wrappers.RecordEpisodeStatistics
-        if changes_rewards and isinstance(env, hides_score):
-            warn(f"Leave out {changes_rewards}: returns are logged in its units. The script scales rewards by itself.")
-        env = env.env
-
-
-def make_gymnasium_env(args: Args, count: int, kwargs: dict[str, Any]) -> Any:
-    name = args.env_id.rpartition(":")[2]
-    try:
-        spec = find_spec(args.env_id)
-        clips_rewards = str(spec.vector_entry_point).startswith("ale_py")
-        if spec.vector_entry_point and not ((args.subprocess_envs or clips_rewards) and spec.entry_point):
-            return gym.make_vec(spec, count, vectorization_mode="vector_entry_point", **kwargs)
-        vector_env = gym.vector.AsyncVectorEnv if args.subprocess_envs else gym.vector.SyncVectorEnv
-        make = functools.partial(TidyEnv, spec, kwargs, os.getpid(), info_keys(args))
-        return vector_env([make] * count, autoreset_mode="Disabled")
-    except gym.error.DependencyNotInstalled as error:
-        raise UsageError(f"{name} needs another package: {error}") from error
-    except ImportError as error:
-        if ":" in args.env_id and not args.env_id.startswith("gymnasium:"):
-            raise  # from the user's own code, where the traceback helps
-        hint = suggest_ids(name, import_envpool().list_all_envs())
-        raise UsageError(f"{name} cannot start: {error} {hint}") from error
-    except TypeError as error:
-        match = re.search("unexpected keyword argument '(.*?)'", str(error))
-        if not match or match[1] not in args.env_kwargs:
-            raise
-        raise UsageError(f"{name} takes no {match[1]!r}. Correct it in --env-kwargs, or remove it.") from error
-
-
-@contextlib.contextmanager
-def open_env(args: Args, seeds: list[int], render: bool = False) -> Iterator[Any]:
-    """A vector environment that is closed afterwards. If it exits or a worker dies, that becomes an error."""
-    env, workers = None, []
-    try:
-        env = make_vector_env(args, seeds, render)
-        workers = env.processes if isinstance(env, gym.vector.AsyncVectorEnv) else []
-        yield env
-    except BaseException as error:
-        lost_worker = args.subprocess_envs and isinstance(error, EOFError | ConnectionError)
-        statuses = stop_workers(workers, wait=lost_worker)
-        if workers:
-            vars(env)["closed"] = True  # a polite close would wait for them
-        if lost_worker:
-            endings = {signal.Signals(-code).name if code < 0 else f"exit status {code}" for code in statuses}
-            cause = ", ".join(endings) or "see its output above"
-            raise EnvStoppedError(f"an environment's process ended ({cause}). Try --no-subprocess-envs.") from None
-        if isinstance(error, SystemExit) and error.code not in [128 + number for number in STOP_SIGNALS]:
-            advice = "To end an episode, return terminated or truncated."
-            raise EnvStoppedError(f"the environment called sys.exit({error.code!r}). {advice}") from error
-        raise
-    finally:
-        if env is not None:
-            env.close()
-
-
-def stop_workers(workers: list[Any], wait: bool) -> list[int]:
-    """End the processes, leaving them a moment to close. Return the exit codes of those that had ended before."""
-    if workers and wait:
-        multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=2)
-        time.sleep(0.1)  # a process closes its files just before it can be reaped
-    statuses = [worker.exitcode for worker in workers if worker.exitcode is not None]
-    for worker in workers:
-        worker.terminate()
-    deadline = time.perf_counter() + 2
-    for worker in workers:
-        worker.join(max(0, deadline - time.perf_counter()))
-        worker.kill()
-    return statuses
+def count_threads(args: Args, work: float = math.inf) -> int:
+    """The run's cores. Threads slow small tensors down, so there is at most one per ten million multiplications."""
+    return int(min(args.num_threads or joblib.cpu_count(), max(1, work / 10**7)))
+
+
+def maybe_compile(function: Callable[..., Any], args: Args, graphs: bool = True) -> Callable[..., Any]:
+    """For a function that draws no noise and steps no optimizer, which a CUDA graph would freeze."""
+    on = args.cuda and torch.cuda.is_available() and find_spec("benchmark") if args.compile is None else args.compile
+    return from_project("extras", "--compile").compiled(function, args, graphs) if on else function
 
 
 def check_finite(what: str, x: np.ndarray) -> np.ndarray:
     if not np.isfinite(x).all():
-        fix = advise_lower_rate() if what == "action" else "Look for NaN or overflow in the environment"
-        raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite(x))[0, 0]}. {fix}.")
+        fix = "Lower the learning rate" if what == "action" else "Look for NaN or overflow in the environment"
+        raise RunError(f"non-finite {what} in environment {np.argwhere(~np.isfinite([x]))[0, -x.ndim]}. {fix}.")
     return x
 
 
-def set_rows(obs: Any, ids: np.ndarray, rows: Any) -> Any:
-    if isinstance(obs, dict):
-        return {key: set_rows(obs[key], ids, rows[key]) for key in obs}
-    obs[ids] = rows
-    return obs
+def envpool_task(args: Args) -> dict[str, Any] | None:
+    """envpool's arguments for this environment, or None if it lacks it. The Atari scripts have a protocol."""
+    task = getattr(args, "atari_protocol", None) or args.env_kwargs | {"task_id": args.env_id}
+    return task if task["task_id"] in envpool.list_all_envs() else None
+
+
+def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
+    """One environment per seed, behind envpool's interface. With a `batch_size`, envpool's are asynchronous."""
+    if (task := envpool_task(args)) is None:
+        return from_project("adapters", f"{args.env_id} is not an envpool id, so it").open_pool(args, seeds)
+    warnings.filterwarnings("ignore", ".*precision lowered by casting")
+    sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
+    try:
+        pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
+    except ImportError as error:
+        raise UsageError(f"{args.env_id} cannot start: {error}") from error
+    except (TypeError, ValueError, AssertionError) as error:
+        takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]
+        other = f" For Gymnasium's version, pass --env-id gymnasium:{args.env_id}" * (args.env_id in gym.registry)
+        raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {takes}.{other}") from error
+    is_board_game = "info:legal_action_mask" in pool.spec.state_array_spec or pool.config["max_num_players"] > 1
+    return from_project("adapters", "a board game").adapt_board_game(pool) if is_board_game else pool
 
 
 class Step(NamedTuple):
@@ -1388,823 +1090,248 @@ class Step(NamedTuple):
     rewards: np.ndarray
     terminated: np.ndarray  # the task itself ended, so nothing follows
     done: np.ndarray  # the episode ended, perhaps only at a time limit
-    real: np.ndarray  # always true, unless a custom vector environment spends a step on each reset
+    real: np.ndarray  # always true on envpool; false where another simulator spent the step on a reset, or waited
 
 
-Episode = tuple[int, float, int]  # the step at which it ended, its return and its length
+class Envs:
+    """A pool of environments. After `step`, `obs` is what to act on next, and `info[KEY]` is that step's entry."""
 
-
-@dataclass(eq=False)
-class Tally:
-    """The steps, the finished episodes and the samples of metrics that `Run.log` has not counted yet."""
-
-    steps: int = 0
-    episodes: list[Episode] = field(default_factory=list)
-    samples: Samples = field(default_factory=dict)
-
-    def add(self, steps: int, episodes: list[Episode], samples: Samples | None = None) -> None:
-        self.episodes += [(self.steps + step, score, length) for step, score, length in episodes]
-        self.steps += steps
-        self.note(samples or {})
-
-    def note(self, samples: Samples) -> None:
-        for name, values in samples.items():
-            if values:
-                self.samples.setdefault(name, []).extend(values)
-
-    def take(self) -> "Tally":
-        taken = Tally(self.steps, self.episodes, self.samples)
-        self.steps, self.episodes, self.samples = 0, [], {}
-        return taken
-
-
-class Envs(Tally):
-    """envpool or Gymnasium behind one `step`. After it, `obs` is what to act on next, resets included.
-
-    `step` returns what the agent learns from, and `points`, `game_over` and `episodes` tell what a player would
-    see. They differ only on Atari, where the agent gets clipped rewards and an end at each lost life.
-    """
-
-    def __init__(self, args: Args, spaces: Spaces, seeds: list[int], render: bool = False) -> None:
-        super().__init__()
-        self.spaces, task = spaces, envpool_task(args)
-        self.is_pool, self.is_atari = task is not None, "episodic_life" in (task or {})
-        with contextlib.ExitStack() as self.cleanup:
-            self.env = self.cleanup.enter_context(open_env(args, seeds, render))
-            seed = seeds if isinstance(self.env, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv) else seeds[0]
-            raw_obs, info = self.env.reset(seed=None if self.is_pool else seed)  # a pool was seeded when it was made
-            self.observe(raw_obs)
-            self.cleanup = self.cleanup.pop_all()
-        if "action_mask" in info and not (isinstance(raw_obs, dict) and "action_mask" in raw_obs):
-            warn('The action mask is not read. ppo_discrete.py reads one from a Dict observation\'s "action_mask".')
-        self.autoreset = gym.vector.AutoresetMode(self.env.metadata.get("autoreset_mode", "NextStep")).value
-        self.real = np.ones(len(seeds), bool)  # false where the coming step only resets
-        self.returns, self.lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
-        self.successes: collections.deque[bool] = collections.deque(maxlen=100)  # of the latest episodes
-        self.info_keys = info_keys(args)
-        self.seen_keys: set[str] | None = set()  # None once they have been checked
-
-    def observe(self, raw_obs: Any) -> None:
-        self.raw_obs, self.obs = raw_obs, prepare_obs(raw_obs, self.spaces)
+    def __init__(self, args: Args, spaces: Spaces, seeds: list[int]) -> None:
+        self.args, self.spaces, self.pool = args, spaces, make_pool(args, seeds)
+        self.is_atari = "episodic_life" in (envpool_task(args) or {})
+        self.raw_obs, self.info = self.pool.reset()
+        self.obs = spaces.read(self.raw_obs)
+        self.scores, self.lengths, self.succeeded = (np.zeros(len(self.obs), kind) for kind in (float, int, bool))
+        self.real = np.ones(len(self.obs), bool)  # of the coming step
+        self.tally: Counter[Any] = Counter()  # for `Run.log`: steps, episodes, and the sums of the episodes' metrics
 
     def step(self, actions: np.ndarray) -> Step:
-        raw_obs, rewards, terminated, truncated, self.info = self.env.step(check_finite("action", actions))
-        self.observe(raw_obs)
-        done = np.logical_or(terminated, truncated)
-        step = Step(
-            next_obs=self.obs.copy() if done.any() else self.obs,  # a reset writes over `obs`
-            rewards=check_finite("reward", np.array(rewards, np.float32)),
-            terminated=np.array(terminated, bool),
-            done=done,
-            real=self.real,
-        )
-        self.points = (self.info["reward"] if self.is_atari else rewards) * step.real
-        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done & step.real
-        self.real = np.ones_like(step.real)
-        if self.info_keys:
-            self.note_info(step)
-        if done.any():
-            self.reset_ended(step, actions)
-            self.note_successes()
-        self.count(step.real)
-        return step
-
-    def reset_ended(self, step: Step, actions: np.ndarray) -> None:
-        """Start new episodes where they ended, in whichever way this kind of vector environment does that."""
-        ids = np.flatnonzero(step.done)
-        if self.is_pool:  # its next step would only reset, so take that step now
-            first_obs, *_, after = self.env.step(actions[ids], ids)
-            self.observe(set_rows(self.raw_obs, ids, first_obs))
+        self.raw_obs, rewards, terminated, truncated, self.info = self.pool.step(check_finite("action", actions))
+        self.obs, done = self.spaces.read(self.raw_obs), terminated | truncated
+        step = Step(self.obs, check_finite("reward", rewards.astype(np.float32)), terminated, done, self.real)
+        # On Atari the agent gets clipped rewards and an end at each lost life, while the log counts whole games.
+        self.scores += self.info["reward"] if self.is_atari else rewards
+        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done
+        self.game_over = getattr(self.pool, "game_over", self.game_over)  # so too an agent that respawns
+        if done.any():  # start the next episodes now, so that no step is spent on that. An Atari game may go on.
+            ids, step = np.flatnonzero(done), step._replace(next_obs=self.obs.copy())
+            first_obs, *_, after = self.pool.step(actions[ids], ids) if self.is_atari else self.pool.reset(ids)
+            optree.tree_map_(lambda whole, rows: operator.setitem(whole, ids, rows), self.raw_obs, first_obs)
+            self.obs[ids] = self.spaces.read(first_obs)
             if self.is_atari:  # a game can also run out during the no-ops that follow a lost life
                 self.game_over[ids] |= after["lives"] > self.info["lives"][ids]
-        elif self.autoreset == "Disabled":
-            self.observe(self.env.reset(options={"reset_mask": step.done.copy()})[0])
-        elif self.autoreset == "SameStep":  # it has reset already, and kept the last observations aside
-            space, finals = self.env.single_observation_space, [self.info["final_obs"][i] for i in ids]
-            empty: Any = gym.vector.utils.create_empty_array(space, len(ids))
-            step.next_obs[ids] = prepare_obs(gym.vector.utils.concatenate(space, finals, empty), self.spaces)
-        elif step.done.all():
-            self.observe(self.env.step(actions)[0])
-        else:  # no way to reset some rows and hold the others still
-            self.real = ~step.done
-
-    def count(self, real: np.ndarray) -> None:
-        self.steps += int(np.count_nonzero(real))
-        self.returns += self.points
-        self.lengths += real
+        self.real = getattr(self.pool, "real", self.real)
+        self.lengths += step.real
+        self.tally["steps"] += int(np.count_nonzero(step.real))
+        success = self.info.get("is_success", self.info.get("success", self.info.get("solved")))
+        if success is not None:  # MetaWorld counts a success at any step, and other tasks at the last
+            self.succeeded = (success != 0) | (self.succeeded & self.args.env_id.startswith("MetaWorld/"))
+        self.ended: dict[int, dict[str, float]] = {}  # by environment, the metrics of an episode that ended here
         for i in self.game_over.nonzero()[0]:
-            self.episodes.append((self.steps, float(self.returns[i]), int(self.lengths[i])))
-            self.returns[i], self.lengths[i] = 0, 0
+            score, length = float(self.scores[i]), int(self.lengths[i])
+            self.ended[i] = dict(episodes=1, episodic_return=score, episodic_length=length)
+            self.ended[i] |= {"average_reward": score / length}
+            self.ended[i] |= {} if success is None else {"success_rate": int(self.succeeded[i])}
+            self.tally.update(self.ended[i])
+            self.scores[i], self.lengths[i], self.succeeded[i] = 0, 0, False
+        return step
 
-    def succeeded(self, ended: np.ndarray) -> list[bool]:
-        """Whether these episodes, which the last step ended, were successes. Empty if the task does not tell."""
-        return read_successes(self.info, ended)
+    def take_tally(self) -> Counter[Any]:
+        tally, self.tally = self.tally, Counter()
+        return tally
 
-    def note_successes(self) -> None:
-        successes = self.succeeded(self.game_over)
-        if self.successes and not successes:  # some tasks tell only of a success
-            successes = [False] * np.count_nonzero(self.game_over)
-        self.successes.extend(successes)
-        self.note({SUCCESS_RATE: [*successes]})
-
-    def note_info(self, step: Step) -> None:
-        """An entry may be rare, so a key that the first episode lacks gets only a warning."""
-        info = self.info.get("log_info", self.info)
-        final = info.get("final_info", {})  # if there is one, `info` is the next episode's where one ended
-        self.note(read_info(info, self.info_keys, step.real & ~step.done if final else step.real))
-        self.note(read_info(final, self.info_keys, step.done))
-        if self.seen_keys is not None:
-            self.seen_keys.update(info, final)
-            if step.done.any() or self.lengths.max() >= 1000:
-                if unknown := describe_unknown(self.info_keys, self.seen_keys):
-                    warn(unknown)
-                self.seen_keys = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        del self.env  # envpool's threads end with the last reference
-        self.cleanup.__exit__(*exception)
-
-
-NO_HINDSIGHT = "pass --n-sampled-goal 0 to train without hindsight"
-
-
-def read_goals(args: Args, spaces: Spaces) -> Goals:
-    """`find_goals` on an instance in this process, which is closed before any other opens."""
-    with contextlib.chdir(Path.cwd()), open_env(replace(args, subprocess_envs=False), seeds=[0]) as env:
-        if not envpool_task(args):
-            env.reset(seed=derive_seeds(args.seed, "goals")[0])
-        return find_goals(args, spaces, env)
-
-
-def find_goals(args: Args, spaces: Spaces, env: Any) -> Goals:
-    """Find a vector environment's own functions of goals, and try them on a batch."""
-    if args.n_sampled_goal == 0:
-        return Goals(spaces, compute_reward=lambda *_: np.empty(0))  # never called, as nothing is relabelled
-    if envpool_task(args):
-        # The reward of HandManipulate also depends on an angle.
-        if "Manipulate" in args.env_id or not {"distance_threshold", "reward_type"} <= env.config.keys():
-            raise UsageError(
-                f"envpool has no compute_reward, and the script knows only that of Fetch and HandReach. Install "
-                f"gymnasium-robotics and pass --env-id gymnasium_robotics:{args.env_id}, or {NO_HINDSIGHT}."
-            )
-        threshold, sparse = env.config["distance_threshold"], env.config["reward_type"] == "sparse"
-        return Goals(spaces, functools.partial(fetch_reward, threshold=threshold, sparse=sparse))
-
-    task = env.envs[0] if isinstance(env, gym.vector.SyncVectorEnv) else env
-    find = task.get_wrapper_attr if isinstance(task, gym.Env) else functools.partial(getattr, task)
-    compute_terminated = None
-    with contextlib.suppress(AttributeError):
-        compute_terminated = find("compute_terminated")
-    size = 13 if spaces.goal_shape[:1] == [7] else 7  # not a goal's own size, so a result per coordinate is noticed
-    batch = np.ones((size, math.prod(spaces.goal_shape)), np.float32)
-    try:
-        goals = Goals(spaces, find("compute_reward"), compute_terminated)
-        if (shape := goals.call(goals.compute_reward, batch, batch).shape) != (size,):
-            raise ValueError(f"rewards of shape {shape} for {size} goals")
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
-        raise UsageError(
-            f"{args.env_id} needs a compute_reward(achieved_goals, desired_goals, infos) that takes batches and "
-            f"works with empty infos ({type(error).__name__}: {error}). Add one, or {NO_HINDSIGHT}."
-        ) from error
-    if compute_terminated is None:
-        return goals
-
-    def one_by_one(*batches: np.ndarray) -> np.ndarray:
-        return np.array([compute_terminated(*row) for row in zip(*batches)]).reshape(len(batches[0]))
-
-    cause = "it gives no bool for each goal"
-    for goals.compute_terminated in (compute_terminated, one_by_one):  # many are written for a single goal
-        try:
-            if goals.call(goals.compute_terminated, batch, batch).shape == (size,):
-                return goals
-        except NotImplementedError:  # the placeholder of a base class
-            return replace(goals, compute_terminated=None)
-        except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
-            cause = f"{type(error).__name__}: {error}"
-    raise UsageError(f"compute_terminated must work with empty infos ({cause}). Correct it, or {NO_HINDSIGHT}.")
-
-
-CHECKED_ROWS = 32  # of each batch
-STEPS_PER_MISMATCH = 10_000  # so rare a difference, as at the edge of a threshold, is let pass
-
-
-def unexplained(goals: Goals, function: Callable[..., np.ndarray], rows: Rows, real: np.ndarray) -> np.ndarray:
-    """In which of these steps `function` differs from the real result, by more than the goals' rounding explains."""
-    achieved, desired = goals.of(rows["next_obs"])
-    wrong = np.abs(goals.call(function, achieved, desired) - real) > 1e-4 * np.abs(real)
-    if not wrong.any():
-        return wrong
-    rounding = 1e-6 * np.abs(rows["next_obs"][:, goals.spaces.achieved]) + 1e-6 * np.abs(achieved - desired)
-    if (achieved == achieved.astype(np.float32)).all():  # the task itself may have rounded them, before any shift
-        rounding += np.spacing(np.abs(achieved).astype(np.float32))
-    for goal in (desired, goals.of(rows["obs"])[1]):  # a step may pay for one goal and then show the next
-        gap = achieved - goal
-        nearer = goals.call(function, goal + np.copysign(np.maximum(np.abs(gap) - rounding, 0), gap), goal)
-        farther = goals.call(function, goal + np.copysign(np.abs(gap) + rounding, gap), goal)
-        nearest_result = real.clip(np.minimum(nearer, farther), np.maximum(nearer, farther))
-        wrong &= np.abs(nearest_result - real) > 1e-4 * np.abs(real)
-    return wrong
-
-
-def check_goals(goals: Goals, ids: np.ndarray, rows: Rows, args: Args) -> None:
-    """Refuse the task's functions of goals unless they give what these real steps gave."""
-    allowed = 2 + ids.max() // STEPS_PER_MISMATCH
-    ids, rows = ids[:CHECKED_ROWS], {name: column[:CHECKED_ROWS] for name, column in rows.items()}
-    try:
-        wrong = unexplained(goals, goals.compute_reward, rows, rows["rewards"])
-    except (AttributeError, KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        if not args.subprocess_envs:
-            raise
-        raise UsageError(f"compute_reward fails on a closed instance ({error}). Drop --subprocess-envs.") from error
-    goals.mismatches.update(ids[wrong])
-    if wrong.any() and len(goals.mismatches) > allowed:
-        paid, computed = rows["rewards"][wrong], goals.call(goals.compute_reward, *goals.of(rows["next_obs"]))[wrong]
-        raise UsageError(
-            f"a step paid {paid[0]:.6g}, but compute_reward gives {computed[0]:.6g} for its goals, so hindsight would "
-            "teach another task. Does the reward read info or the simulator, or does a wrapper change the goals or "
-            f"the reward? Make it a function of the two observed goals alone, or {NO_HINDSIGHT}."
-        )
-    if goals.compute_terminated is not None:
-        wrong = unexplained(goals, goals.compute_terminated, rows, 1.0 * rows["terminated"]) & ~rows["terminated"]
-        goals.mismatches.update(ids[wrong])
-        if wrong.any() and len(goals.mismatches) > allowed:
-            raise UsageError(f"compute_terminated is true of a step that went on. Correct it, or {NO_HINDSIGHT}.")
-    elif rows["terminated"].any() and not goals.has_warned:
-        goals.has_warned = True
-        warn("Episodes terminate, but there is no compute_terminated. Hindsight needs one if they end at the goal.")
-
-
-# -- 5. The run directory --
-
-# Flags that a resumed run may change, because they do not affect what is learned.
-FREE_FLAGS = (
-    "cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds "
-    "eval_episodes capture_video exp_name track wandb_project_name wandb_entity tensorboard keep_every log_info"
-).split()
-SOURCE = Path(__file__).read_bytes()  # read now: the file may be edited while it runs
+    def close(self) -> None:
+        self.pool.close()
+        del self.pool  # envpool's threads end with the last reference
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write a file so that a crash or a full disk leaves the old one whole."""
-    partial = path.with_name(path.name + ".partial")
     try:
-        with partial.open("wb") as file:
+        with (partial := path.with_name(path.name + ".partial")).open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Turn a failure to write this file of a run directory into advice."""
-    try:
-        yield
     except (OSError, RuntimeError) as error:  # torch reports a failed write as the latter
-        advice = f"Free some disk space, then resume with --run-dir {path.parent}"
-        raise RunError(f"cannot write {path} ({error.__context__ or error}). {advice}") from error
-
-
-def locate(path: Path) -> tuple[Path, Path]:
-    """The run directory and the file of weights, given either."""
-    if path.suffix != ".pt" or path.is_dir():
-        return path, path / "checkpoint.pt"
-    folder = path.absolute().parent
-    return (folder if (folder / "config.json").exists() or folder.name != "checkpoints" else folder.parent), path
-
-
-def kept_policies(run_dir: Path) -> dict[int, Path]:
-    return {int(path.stem): path for path in run_dir.glob("checkpoints/*.pt") if path.stem.isdecimal()}
+        partial.unlink(missing_ok=True)
+        raise RunError(f"cannot write {path} ({error}). Free some disk space, and resume.") from error
 
 
 def load_config(run_dir: Path) -> dict[str, Any]:
-    run_dir, _ = locate(run_dir)
     try:
-        config = json.loads((run_dir / "config.json").read_bytes())
-        if config["format"] != 1 or not isinstance(config["args"], dict):
-            raise ValueError(f"format {config['format']}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise UsageError(f"{run_dir} has no readable config.json of format 1 ({error}). Check the path.") from error
-    return dict(config)
-
-
-def load_checkpoint(run_dir: Path) -> dict[str, Any]:
-    run_dir, path = locate(run_dir)
-    is_kept = path.name != "checkpoint.pt"
-    if is_kept and not path.exists():
-        raise UsageError(f"there is no {path}. The steps that --keep-every kept are {sorted(kept_policies(run_dir))}.")
-    if not path.exists():
-        raise UsageError(f"{run_dir} has no checkpoint.pt. Wait for the first save, or train with --save-model.")
-    try:
-        with path.open("rb") as file:
-            if zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
-                raise ValueError("wrong checksum")
-            file.seek(0)
-            checkpoint = torch.load(file, map_location="cpu", weights_only=True)
-        if "progress" not in checkpoint:
-            raise ValueError("not a checkpoint")
-        return dict(checkpoint)
-    except Exception as error:
-        otherwise = "choose another" if is_kept else "delete it to train from the start"
-        raise RunError(f"{path} is damaged. Restore a copy, or {otherwise}.") from error
-
-
-def load_own_checkpoint(run_dir: Path) -> dict[str, Any]:
-    """Weights also fit a network that computes something else, such as one with other activations."""
-    checkpoint, (run_dir, _) = load_checkpoint(run_dir), locate(run_dir)
-    if load_config(run_dir).get("source_sha256") != hashlib.sha256(SOURCE).hexdigest():
-        warn(f"Another version of this script trained the run. If its network differs, use {run_dir / 'script.py'}.")
-    return checkpoint
-
-
-def list_layers(state: dict[str, Any]) -> list[list[str]]:
-    """The name and the kind of each of torch's layers in the agent, since weights do not tell a Tanh from a ReLU."""
-    modules = state["agent"].named_modules() if isinstance(state.get("agent"), nn.Module) else []
-    return [[name, type(part).__name__] for name, part in modules if type(part).__module__.startswith("torch.")]
-
-
-def check_same_network(source: Path, checkpoint: dict[str, Any], learned: dict[str, Any], args: Args) -> None:
-    config = load_config(source)
-
-    def describe(states: dict[str, Any], layers: list[list[str]], flags: dict[str, Any]) -> dict[str, Any]:
-        # These flags change what the weights are given.
-        parts = {"--norm-pixels": flags.get("norm_pixels"), "--critic-only": sorted(flags.get("critic_only", []))}
-        for name in sorted(learned.keys() & states.keys()):
-            parts |= {f"{name}.{key}": tuple(x.shape) for key, x in states[name].items() if isinstance(x, Tensor)}
-            parts[name] = "present"
-        if "layers" in config:  # older runs recorded none
-            parts |= {f"agent.{name}": kind for name, kind in layers}
-        return parts
-
-    theirs = describe(checkpoint, config.get("layers", []), config["args"])
-    ours = describe({name: item.state_dict() for name, item in learned.items()}, list_layers(learned), vars(args))
-    if names := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-        changes = [f"{name} was {theirs.get(name, 'absent')}, now {ours.get(name, 'absent')}" for name in names[:3]]
-        raise UsageError(
-            f"--init-from {source} holds another network: {'; '.join(changes)}. "
-            f"Use the script and the network's flags that trained it, which are in {locate(source)[0]}."
-        )
-
-
-def new_run_dir(args: Args) -> Path:
-    name = re.sub(r"[^\w.-]+", "_", f"{args.env_id[-60:]}__{args.exp_name[:40]}__{args.seed}")
-    return Path("runs", f"{name}__{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}")
-
-
-def hash_env_source(args: Args) -> str | None:
-    """Of the module in --env-id and the one with its entry point, so that an edit to either can be noticed."""
-    if envpool_task(args) or ":" not in args.env_id:
-        return None
-    spec = find_spec(args.env_id)
-    entry = spec.entry_point or spec.vector_entry_point
-    names = args.env_id, entry if isinstance(entry, str) else getattr(entry, "__module__", "")
-    files = [getattr(sys.modules.get(name.partition(":")[0]), "__file__", None) for name in names]
-    return hashlib.sha256(b"".join(Path(file).read_bytes() for file in files if file)).hexdigest()
-
-
-def make_config(args: Args, device: torch.device, facts: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "format": 1,
-        "args": json.loads(json.dumps(asdict(args), default=str)),
-        "backend": "envpool" if envpool_task(args) else "gymnasium",
-        "device": device.type,
-        "threads": count_threads(args),
-        **facts,
-        "versions": {name: importlib.metadata.version(name) for name in ("torch", "numpy", "envpool", "gymnasium")},
-        "source_sha256": hashlib.sha256(SOURCE).hexdigest(),
-        "env_source_sha256": hash_env_source(args),
-        "wandb_id": uuid.uuid4().hex[:12],
-    }
-
-
-def check_same_run(run_dir: Path, stored: dict[str, Any], config: dict[str, Any]) -> None:
-    changes = [
-        f"{flag(name)} was {stored['args'].get(name)!r}, now {value!r}"
-        for name, value in config["args"].items()
-        if name not in FREE_FLAGS and stored["args"].get(name) != value
-    ]
-    if stored.get("source_sha256") != config["source_sha256"]:
-        changes.append("the script's source differs")
-    if changes:
-        raise UsageError(
-            f"{run_dir} holds a different run: {'; '.join(changes)}. "
-            f"To resume it, run {run_dir / 'script.py'} with the flags it had. Or pass another --run-dir."
-        )
-    if stored.get("env_source_sha256") != config["env_source_sha256"]:
-        warn(f"The environment was edited after {run_dir} began. If the task changed, pass another --run-dir.")
-
-
-def lock_directory(run_dir: Path, cleanup: contextlib.ExitStack) -> None:
-    """Only by a lock that ends with the process. A marker file would outlive a killed job, and block its resume."""
-    try:
-        cleanup.enter_context(filelock.FileLock(run_dir / ".lock", timeout=0, fallback_to_soft=False))
-    except filelock.Timeout:
-        raise UsageError(f"{run_dir} is in use by another run. Stop it, or pass another --run-dir.") from None
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        warn(f"The file system of {run_dir} has no locks. Take care that only one run uses the directory.")
-
-
-def claim_directory(run_dir: Path, config: dict[str, Any], cleanup: contextlib.ExitStack) -> None:
-    """Lock the directory until `cleanup`, and record this run in it or check that it holds this run."""
-    try:
-        run_dir.mkdir(parents=True, exist_ok=True)
-        if not (finished := (run_dir / "result.json").exists()):
-            lock_directory(run_dir, cleanup)
-        stored = config
-        ours = "config.json", "script.py", "metrics.jsonl", "checkpoint.pt"
-        if any((run_dir / name).exists() for name in ours) or kept_policies(run_dir):
-            stored = load_config(run_dir)
-            check_same_run(run_dir, stored, config)
-            config["wandb_id"] = stored["wandb_id"]
-            if origin := config.get("origin", stored.get("origin")):  # a run with no checkpoint has read it again
-                config["origin"] = stored["origin"] = origin
-            for name in ("num_threads", "subprocess_envs"):  # `evaluate` opens the environment by these
-                stored["args"][name] = config["args"][name]
-        for name, content in (("config.json", json.dumps(stored, indent=2).encode()), ("script.py", SOURCE)):
-            if not (run_dir / name).exists() or (name == "config.json" and not finished):
-                with replacing(run_dir / name) as file:
-                    file.write(content)
-    except OSError as error:
-        raise UsageError(f"cannot write to {run_dir} ({error.strerror}). Pass another --run-dir.") from error
-
-
-PIECE_BYTES = 2**26  # the most in one file under replay/
-
-
-class ReplayFiles:
-    """A replay buffer on disk: a folder of pieces, FIRST-END.npz, each written once and named for its range of ids.
-
-    A checkpoint records which ids belong to it, so whatever was written after it can be told apart and dropped.
-    """
-
-    def __init__(self, replay: Replay, folder: Path) -> None:
-        self.replay, self.folder = replay, folder
-        self.written = replay.count  # the first id that is not on disk
-
-    def write(self, state: dict[str, int]) -> None:
-        """Write the new rows of an earlier `state_dict`. Any that the ring has lost since are dropped from `state`."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        if self.replay.first > self.written:
-            self.written = state["first"] = min(self.replay.first, state["count"])
-        bytes_per_row = sum(column[0].nbytes for column in self.replay.columns.values())
-        piece_rows = max(1, PIECE_BYTES // bytes_per_row)
-        for start in range(self.written, state["count"], piece_rows):
-            end = min(start + piece_rows, state["count"])
-            rows: dict[str, Any] = self.replay.get(np.arange(start, end))
-            with replacing(self.folder / f"{start:012d}-{end:012d}.npz") as file:
-                np.savez(file, **rows)
-            self.written = end
-
-    def prune(self, state: dict[str, int]) -> list[tuple[int, int, Path]]:
-        """Delete the pieces that a checkpoint does not need, and return the others as (start, end, path)."""
-        kept = []
-        for path in sorted(self.folder.glob("*.npz")):
-            if match := re.fullmatch(r"(\d{12})-(\d{12})", path.stem):
-                start, end = map(int, match.groups())
-                if state["first"] < end <= state["count"]:
-                    kept.append((start, end, path))
-                else:
-                    path.unlink()
-        return kept
-
-    def read(self) -> None:
-        """Fill the ring with the rows that its `load_state_dict` said it holds."""
-        position = self.replay.first
-        for start, end, path in self.prune(self.replay.state_dict()):
-            if start > position:
-                break
-            slots = np.arange(position, end) % self.replay.capacity
-            with np.load(path) as piece:
-                for name, column in self.replay.columns.items():
-                    column[slots] = piece[name][position - start :]
-            position = end
-        if position < self.replay.count:
-            raise ValueError(f"row {position:,} is missing")
-
-
-def row_bytes(columns: Columns) -> int:
-    return sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
-
-
-def memory_limit(root: Path = Path("/")) -> float:
-    """The lowest limit on this process's cgroup and those above it, which is how Slurm and containers set one."""
-    limit = math.inf
-    with contextlib.suppress(OSError):
-        for controllers, group in re.findall(r"^\d+:(.*?):/(.*)", (root / "proc/self/cgroup").read_text(), re.M):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"  # cgroup v1, or v2
-            for folder in (Path(group), *Path(group).parents):
-                with contextlib.suppress(OSError, ValueError):  # no limit at this level
-                    limit = min(limit, int((root / "sys/fs/cgroup" / controllers / folder / name).read_text()))
-    return limit
-
-
-def free_memory() -> float:
-    """The bytes that this process could still fill, or infinity if the system does not tell."""
-    free, used = math.inf, 0
-    with contextlib.suppress(AttributeError, ValueError, OSError, IndexError):
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")  # all of it, if the next line fails
-        free = 1024 * int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0])
-        used = 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
-    return min(free, memory_limit() - used)
-
-
-MIN_TRAIN_FREQUENCY = 0.001
-
-
-def require_updates_fit(args: Args, device: torch.device, size: int) -> None:
-    """Refuse updates that would take for ever, or whose `size` in bytes exceeds the device's memory."""
-    if args.train_frequency < MIN_TRAIN_FREQUENCY:
-        raise UsageError(
-            f"--train-frequency must be at least {MIN_TRAIN_FREQUENCY}, not {args.train_frequency}. "
-            "It is the number of environment steps per update."
-        )
-    free = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else free_memory()
-    if size > free:
-        raise UsageError(
-            f"an update needs at least {size / 1e9:,.1f} GB of {device.type} memory, and has {free / 1e9:,.1f} GB. "
-            f"Lower --batch-size{' or --hidden-size' if hasattr(args, 'hidden_size') else ''}."
-        )
-
-
-def update_bytes(args: Args) -> int:
-    """The least that an update takes: about ten copies of two hidden layers' weights, and of one's outputs."""
-    return 10 * 4 * args.hidden_size * (2 * args.hidden_size + args.batch_size)
-
-
-def warn_of_schedule(args: Args, total_steps: int) -> None:
-    if args.learning_starts >= total_steps:
-        print(f"Nothing will be learned: the budget ends within --learning-starts {args.learning_starts}.")
-    elif not updates_due(0, total_steps, args):
-        print(f"Nothing will be learned: the budget ends within --train-frequency {args.train_frequency}.")
-    for name in ("policy_frequency", "target_network_frequency"):
-        if getattr(args, name, math.inf) < args.train_frequency:
-            warn_unused(args, [name], "below --train-frequency: the most is once per update")
-
-
-def require_room(args: Args, size: int) -> None:
-    """Refuse a replay buffer of `size` bytes now, not hours later when it has filled memory or the disk."""
-    folder = Path(args.run_dir or "runs").absolute()
-    if (folder / "result.json").exists():
-        return
-    if size > (free := free_memory()):
-        raise UsageError(
-            f"the replay buffer needs {size / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. "
-            "Lower --buffer-size, or give the job more memory."
-        )
-    filled = size * min(args.total_timesteps, args.buffer_size) // args.buffer_size
-    written = sum(path.stat().st_size for path in folder.glob("replay/*/*.npz"))
-    existing_folder = next(path for path in (folder, *folder.parents) if path.exists())
-    free = shutil.disk_usage(existing_folder).free
-    if args.save_model and filled > free + written:
-        raise UsageError(
-            f"the replay buffer needs {filled / 1e9:,.1f} GB of disk, and {free / 1e9:,.1f} GB is free at {folder}. "
-            "Lower --buffer-size, or pass another --run-dir or --no-save-model."
-        )
-
-
-# -- 6. Logs --
-
-
-def episode_metrics(episodes: list[Episode]) -> dict[str, float]:
-    if not episodes:
-        return {}
-    _, scores, lengths = np.array(episodes).T
-    return {
-        "charts/episodes": len(episodes),
-        "charts/episodic_return": float(scores.mean()),
-        "charts/episodic_length": float(lengths.mean()),
-        "charts/average_reward": float((scores / lengths).mean()),
-    }
-
-
-def as_number(name: str, value: Any) -> float | None:
-    """A metric as JSON can hold it: a Python number, or None in place of NaN and infinity."""
-    if hasattr(value, "item") and math.prod(value.shape) == 1:  # from NumPy or torch
-        value = value.item()
-    if not isinstance(value, int | float | None):
-        raise RunError(f"the metric {name} must be one number, not {value!r}. Log its mean.")
-    return value if value is not None and math.isfinite(value) else None
-
-
-class Tracker:
-    """Weights & Biases, which may fail at any moment without ending the run."""
-
-    def __init__(self, args: Args, run_dir: Path, config: dict[str, Any]) -> None:
-        self.run: Any = None
-        self.warned = False
-        if not args.track:
-            return
-        with self.guard():
-            import wandb
-
-            mode: Any = wandb.setup().settings.mode
-            if mode == "online" and wandb.run:  # `login` says False whenever the caller has a run open
-                mode = wandb.run.settings.mode
-            elif mode == "online" and not wandb.login(prompt=False, verify=False):
-                print("W&B has no login, so it logs offline.")
-                mode = "offline"
-            if mode == "offline":  # each start has a folder, and a single sync would stop at one that was killed
-                folders = shlex.quote(str(run_dir.absolute())) + "/wandb/offline-run-*"
-                print(f'To upload later: wandb login && for part in {folders}; do wandb sync "$part"; done')
-            project = args.wandb_project_name
-            self.run = wandb.init(
-                project=(os.getenv("WANDB_PROJECT") or project) if project == Args.wandb_project_name else project,
-                entity=args.wandb_entity,
-                id=config["wandb_id"],
-                resume="allow",  # offline too, or syncing a resumed run would overwrite its earlier history
-                reinit="create_new",  # a run that the caller has open stays theirs
-                name=os.getenv("WANDB_NAME") or f"{args.env_id}__{args.exp_name}__{args.seed}",
-                group=os.getenv("WANDB_RUN_GROUP") or args.exp_name,
-                config=config["args"] | {key: config[key] for key in config if key not in ("args", "wandb_id")},
-                dir=run_dir.absolute(),
-                mode=mode,
-                settings=wandb.Settings(console="off", quiet=True, finish_timeout=60),
-            )
-            self.run.define_metric("*", step_metric="global_step")
-            source, name = run_dir.resolve() / "script.py", "source-" + config["source_sha256"][:12]
-            self.run.log_code(str(source.parent), name, include_fn=lambda path: Path(path) == source)
-
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self.warned:
-                print(f"W&B failed ({error}). The run goes on, with its logs in metrics.jsonl.", file=sys.stderr)
-            self.warned = True
-
-    def log(self, row: dict[str, Any], video: Path | None = None) -> None:
-        if self.run:
-            with self.guard():
-                self.run.log(row | ({"video": sys.modules["wandb"].Video(str(video), format="mp4")} if video else {}))
-
-    def close(self, failed: bool) -> None:
-        if self.run:
-            with self.guard():
-                self.run.finish(exit_code=int(failed))
-
-
-class Logs:
-    """Where each row of metrics goes: metrics.jsonl, W&B, TensorBoard and the progress bar."""
-
-    def __init__(self, run: "Run") -> None:
-        self.path, self.tensorboard = run.dir.absolute() / "metrics.jsonl", None
-        with self.path.open("ab") as file:  # rows after the checkpoint describe steps that will be taken again
-            file.truncate(min(run.progress["log_bytes"], file.tell()))
-        if run.args.tensorboard:
-            try:
-                from torch.utils.tensorboard import SummaryWriter
-            except ImportError as error:
-                raise UsageError("--tensorboard needs another package: pip install tensorboard") from error
-            writer = SummaryWriter(str(self.path.parent), purge_step=run.global_step + 1)
-            self.tensorboard = run.cleanup.enter_context(writer)
-        self.tracker = Tracker(run.args, run.dir, run.config)
-        run.cleanup.push(lambda error_type, *_: self.tracker.close(failed=error_type is not None))
-        self.bar = tqdm(total=run.total_steps, initial=run.global_step, unit=" steps", unit_scale=True, miniters=1)
-        self.bar.mininterval = 0.25 if sys.stderr.isatty() else 30  # seconds between redraws
-        run.cleanup.enter_context(self.bar)
-
-    def write(self, row: dict[str, Any]) -> int:
-        """Log the row, and return the new size of metrics.jsonl."""
-        with writing(self.path), self.path.open("ab") as file:
-            file.write(json.dumps(row).encode() + b"\n")
-            size = file.tell()
-        row = {name: value for name, value in row.items() if value is not None}
-        self.publish(row)
-        if "charts/episodic_return" in row:
-            self.bar.set_postfix_str(f"return {row['charts/episodic_return']:,.1f}", refresh=False)
-        self.bar.update(row["global_step"] - self.bar.n)
-        return size
-
-    def publish(self, row: dict[str, Any], video: Path | None = None) -> None:
-        self.tracker.log(row, video)
-        if self.tensorboard:
-            for name, value in row.items():
-                if value is not None:
-                    self.tensorboard.add_scalar(name, value, row["global_step"])
-
-    def flush(self) -> None:
-        with writing(self.path), self.path.open("ab") as file:
-            os.fsync(file.fileno())
-
-
-# -- 7. The run --
-
-# SIGHUP comes when a terminal closes, and SIGUSR2 before Slurm's time limit. Windows has neither.
-STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2")]
-
-
-def catch_signals(handler: Callable[[int, Any], None], cleanup: contextlib.ExitStack) -> None:
-    """Send the signals that stop a run to `handler`, until `cleanup`. Only the main thread may do that."""
-    if threading.current_thread() is threading.main_thread():
-        for number in STOP_SIGNALS:
-            previous = signal.getsignal(number)
-            cleanup.callback(signal.signal, number, previous)
-            if not (number.name == "SIGHUP" and previous == signal.SIG_IGN):  # as under nohup
-                signal.signal(number, handler)
-
-
-class Run:
-    """A run from start to finish: entering it restores `state` if that was saved, and a signal saves it.
-
-    `state` names whatever must survive a restart, each with `state_dict` and `load_state_dict`.
-    `facts` are whatever else defines the run, to be printed and recorded.
+        return {"format": None, "args": {}} | json.loads((run_dir / "config.json").read_bytes())
+    except (OSError, ValueError, TypeError) as error:
+        raise UsageError(f"{run_dir} has no readable config.json ({error}). Check the path.") from error
+
+
+def load_run(path: Path, now: Spaces | None = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The config and the checkpoint of a run directory, or of a policy that it kept. Its spaces must equal `now`."""
+    file = path if path.suffix == ".pt" and not path.is_dir() else path / "checkpoint.pt"
+    run_dir = file.absolute().parents[1] if file == path and file.absolute().match("checkpoints/*") else file.parent
+    config = load_config(run_dir) | {"script": run_dir / "script.py"}
+    if not file.exists():
+        raise UsageError(f"there is no checkpoint {file}. Wait for the first save, or train with --save-model.")
+    if not zipfile.is_zipfile(file) or zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
+        raise RunError(f"{file} is damaged. Restore a copy, or delete it to train from the start.")
+    checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    if config["format"] != FORMAT:
+        from_project("extras", "a run of another release").upgrade(config, checkpoint)
+    saved = checkpoint["spaces"] = pydantic.TypeAdapter(Spaces).validate_python(checkpoint["spaces"])
+    if now not in (None, saved):
+        raise UsageError(f"the policy was trained on {saved}, not on {now}. Use an environment with the same spaces.")
+    config["args"] = Args(**{x.name: config["args"][x.name] for x in fields(Args) if x.name in config["args"]})
+    return config, checkpoint
+
+
+def list_layers(agent: nn.Module) -> list[list[str]]:
+    """Weights do not tell a Tanh from a ReLU, so a run records its layers too."""
+    return [[name, type(x).__name__] for name, x in agent.named_modules() if type(x).__module__.startswith("torch.")]
+
+
+class Run(contextlib.ExitStack):
+    """A run directory from start to finish. `start` restores `state` if that was saved, and a signal saves it.
+
+    `state` names whatever must survive a restart, each with `state_dict` and `load_state_dict`. `facts` are printed
+    and recorded. The functions in `listeners[EVENT]` are called at each `tell(EVENT, ...)`.
     """
 
     def __init__(self, args: Args, spaces: Spaces, device: torch.device, state: dict[str, Any], **facts: Any) -> None:
+        super().__init__()
         self.args, self.spaces, self.device, self.state = args, spaces, device, state
-        self.facts = {name: fact for name, fact in facts.items() if fact is not None}
-        self.config = make_config(args, device, self.facts) | {"layers": list_layers(state)}
-        self.given_dir, self.start_folder = Path(args.run_dir or new_run_dir(args)), Path.cwd()
-        self.keep_every = getattr(args, "keep_every", None)  # an older fork's Args may lack it
-        self.signal = 0  # the one that has asked the run to stop
+        name = re.sub(r"[^\w.-]+", "_", f"{args.env_id[-60:]}__{args.exp_name[:40]}__{args.seed}")
+        self.dir = args.run_dir or Path("runs", f"{name}__{time.strftime('%Y%m%d-%H%M%S')}-{token_hex(2)}")
+        self.path = self.dir.absolute()  # an environment may change the working directory
         self.total_steps = math.ceil(args.total_timesteps / args.batch_size) * args.batch_size
-        self.global_step = 0
-        # As of the last row of the log. `log_bytes` is the size that metrics.jsonl had then.
-        self.progress: dict[str, Any] = dict(global_step=0, wall_time=0.0, log_bytes=0, late_sum=0.0, late_count=0)
+        self.global_step, self.next_row, self.signal, self.unlogged = 0, 0.0, 0, Counter[Any]()
         self.seconds = {"simulator": 0.0, "inference": 0.0, "update": 0.0}
-        self.episodes: list[Episode] = []  # since the last row of the log
-        self.unlogged = Tally()  # the samples since then
-        self.snapshot: dict[str, Any] | None = None  # the state at that row, which is what `save` writes
-        self.cleanup = contextlib.ExitStack()
+        self.progress: dict[str, Any] = {"global_step": 0, "wall_time": 0.0, "log_bytes": 0}  # as of the last row
+        self.snapshot: dict[str, Any] = {}  # the state at that row, since a signal may come in the middle of an update
+        self.listeners: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
+        self.config: dict[str, Any] = {"format": FORMAT, "args": json.loads(to_json(args))}
+        self.config["versions"] = {module.__name__: str(module.__version__) for module in (torch, np, envpool, gym)}
+        self.facts = dict(backend="envpool" if envpool_task(args) else "gymnasium", device=device.type)
+        self.facts |= {name: fact for name, fact in dict(threads=count_threads(args), **facts).items() if fact}
+        self.config |= dict(self.facts, layers=list_layers(state["agent"]), source_sha256=SHA, wandb_id=token_hex(6))
 
-    @property
-    def dir(self) -> Path:
-        """The run directory, even after an environment has changed the working directory."""
-        return self.given_dir if Path.cwd() == self.start_folder else self.start_folder / self.given_dir
-
-    def __enter__(self) -> Self:
-        with contextlib.ExitStack() as self.cleanup:
-            source = getattr(self.args, "init_from", None)
-            if source and not any((self.dir / name).exists() for name in ("checkpoint.pt", "result.json")):
-                self.start_from(Path(source))  # first, so that a refusal leaves no directory behind
-            claim_directory(self.dir, self.config, self.cleanup)
-            self.finished, self.resumed = (self.dir / "result.json").exists(), (self.dir / "checkpoint.pt").exists()
-            if self.finished:
-                print(f"{self.dir} is already finished. To train again, pass another --run-dir.")
-            else:
-                self.restore()
-                announce(self)
-                catch_signals(self.interrupt, self.cleanup)
-                self.logs = Logs(self)
-                self.saved_at = time.perf_counter()
-                self.started_at = self.saved_at - self.progress["wall_time"]
-                if source and self.args.save_model and not self.resumed:  # from now on the source may go
-                    self.take_snapshot()
-                    self.save()
-            self.cleanup = self.cleanup.pop_all()  # nothing failed, so keep it all open
-        return self
-
-    def start_from(self, source: Path) -> None:
-        """Take what another run has learned. The optimiser, the schedules and any replay buffer start afresh."""
-        load_config(source)  # which has the better message for a wrong path
-        checkpoint, (folder, file) = load_own_checkpoint(source), locate(source)
-        check_same_spaces(checkpoint["spaces"], self.spaces, f"with --init-from {source}, this run")
-        checkpoint.setdefault("reward_unit", {"largest": 0.0, "size": 1.0})  # older off-policy runs had none
-        check_same_network(source, checkpoint, self.learned(), self.args)
-        vars(self.spaces).update({"obs_origin": 0} | checkpoint["spaces"])
-        for name, item in self.learned().items():
-            item.load_state_dict(checkpoint[name])
-        step, digest = checkpoint["progress"]["global_step"], hashlib.sha256(file.read_bytes()).hexdigest()
-        self.config["origin"] = {"path": str(file.absolute()), "global_step": step, "sha256": digest}
-        print(f"starting from {file}, at its step {step:,}")
-        warn_unused(self.args, ["init_noise"], "with --init-from, which brings the noise that was learned")
-        if file.name == "checkpoint.pt" and not (folder / "result.json").exists():
-            warn(f"{folder} is unfinished, so this run starts from its latest checkpoint.")
-
-    def restore(self) -> None:
-        if self.resumed:
-            checkpoint = load_checkpoint(self.dir)
-            check_same_spaces(checkpoint["spaces"], self.spaces, "an edit to the environment")
-            vars(self.spaces).update(checkpoint["spaces"])  # for what they have learned from the first observation
+    def start(self) -> bool:
+        """Begin or resume. False if the run has finished already."""
+        args, is_finished = self.args, (self.path / "result.json").exists()
+        extras = [flag(name) for name in EXTRAS if getattr(args, name, []) not in (getattr(Args, name, []), {})]
+        if not is_finished and (extras or not envpool_task(args)):  # first, so that a refusal leaves no directory
+            from_project("extras", " ".join(extras)).attach(self)
+        self.claim_directory(is_finished)
+        if is_finished:
+            print(f"{self.dir} is already finished. To train again, pass another --run-dir.")
+            return False
+        if (self.path / "checkpoint.pt").exists():
+            _, checkpoint = load_run(self.path, self.spaces)
+            vars(self.spaces).update(vars(checkpoint["spaces"]))  # for what they learned from the first observation
             for name, item in self.state.items():
                 item.load_state_dict(checkpoint[name])
             self.progress, self.seconds = checkpoint["progress"], checkpoint["seconds"]
             self.global_step = self.progress["global_step"]
-            seed_globals(self.args.seed, self.global_step)
-        for step, path in kept_policies(self.dir).items():
-            if step > self.global_step:  # these steps will be taken again
-                path.unlink()
+            seed_globals(args.seed, self.global_step)
+        self.metrics = self.enter_context((self.path / "metrics.jsonl").open("ab", buffering=0))
+        self.metrics.truncate(min(self.progress["log_bytes"], self.metrics.tell()))  # later rows will come again
+        print(args.env_id, *(f"{name.replace('_', ' ')} {x}" for name, x in self.facts.items()), sep=" | ")
+        print(f"run directory {self.dir} | steps {self.global_step:,} to {self.total_steps:,}, in whole batches")
+        for name, needs in NEEDS.items():
+            if getattr(args, name) != getattr(Args, name) and not getattr(args, needs):
+                warnings.warn(f"{flag(name)} has no effect without {flag(needs)}.", stacklevel=2)
+        for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
+                self.callback(signal.signal, number, signal.signal(number, self.interrupt))
+        # Adam's moments decay into subnormal floats, on which Intel's CPUs are slow. New threads inherit the cure.
+        self.callback(torch.set_flush_denormal, bool(torch.tensor(1e-30) * 1e-10 == 0))
+        torch.set_flush_denormal(True)
+        if args.track:
+            self.try_wandb(self.track)
+        self.bar = self.enter_context(tqdm(total=self.total_steps, initial=self.global_step, miniters=1))
+        self.bar.mininterval = 0.25 if sys.stderr.isatty() else 30  # seconds between redraws
+        self.saved_at, self.started_at = time.perf_counter(), time.perf_counter() - self.progress["wall_time"]
+        self.push(self.stop)
+        self.tell("start")
+        return True
 
-    def learned(self) -> dict[str, Any]:
-        """The part of `state` that is of use outside this run: networks and normalisers."""
-        training_only = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
-        return {name: item for name, item in self.state.items() if not isinstance(item, training_only)}
+    def stop(self, error: object, *_: object) -> None:
+        if error and self.snapshot and self.args.save_model:
+            self.save()
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                self.bar.write(f"Stopped. To resume, run the same command with --run-dir {self.dir}", sys.stderr)
+        if self.signal:  # code that it interrupted may have raised an error of its own
+            raise SystemExit(128 + self.signal)
+
+    def tell(self, event: str, *details: Any) -> None:
+        for listener in self.listeners[event]:
+            listener(*details)
+
+    def claim_directory(self, is_finished: bool) -> None:
+        """Lock the directory, and describe this run in it, or check that it holds this run."""
+        try:
+            if not is_finished:  # a soft lock's file would outlive a killed job, and block its resume
+                self.enter_context(filelock.FileLock(self.path / ".lock", timeout=0, fallback_to_soft=False))
+        except filelock.Timeout:
+            raise UsageError(f"{self.dir} is in use by another run. Stop it, or pass another --run-dir.") from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise UsageError(f"cannot write to {self.dir} ({error.strerror}). Pass another --run-dir.") from error
+            warnings.warn(f"The file system of {self.dir} has no locks. Start only one run in it.", stacklevel=2)
+        ours = "config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "checkpoints"
+        if any((self.path / name).exists() for name in ours):
+            stored, flags = load_config(self.path), self.config["args"]
+            names = [x for x in flags if x not in FREE_FLAGS and stored["args"].get(x) != flags[x]]
+            changes = [f"{flag(name)} was {stored['args'].get(name)!r}, now {flags[name]!r}" for name in names]
+            if changes or stored.get("source_sha256") != SHA:
+                raise UsageError(
+                    f"{self.dir} holds a different run: {'; '.join(changes) or 'the source differs'}. "
+                    f"To resume it, run {self.dir / 'script.py'} with the flags it had. Or pass another --run-dir."
+                )
+            self.config = stored | {"args": flags}  # evaluation opens the environment by the present flags
+        files = {"config.json": json.dumps(self.config, indent=2).encode(), "script.py": SOURCE}
+        for name in () if is_finished else files:
+            with replacing(self.path / name) as file:
+                file.write(files[name])
+
+    def try_wandb(self, function: Callable[..., Any], *inputs: Any) -> None:
+        try:
+            function(*inputs)
+        except Exception as error:
+            warnings.warn(f"W&B failed ({error}). The run goes on, with its logs in metrics.jsonl.", stacklevel=1)
+
+    def track(self) -> None:
+        import wandb
+
+        args, mode = self.args, (wandb.run or wandb.setup()).settings.mode
+        if mode == "offline" or (mode == "online" and not wandb.run and not wandb.login(prompt=False, verify=False)):
+            mode, parts = "offline", shlex.quote(str(self.path)) + "/wandb/offline-run-*"  # one for each start
+            print(f'W&B is offline. To upload later: wandb login && for part in {parts}; do wandb sync "$part"; done')
+        variable = os.getenv("WANDB_PROJECT") if args.wandb_project_name == Args.wandb_project_name else None
+        place = dict(project=variable or args.wandb_project_name, entity=args.wandb_entity, id=self.config["wandb_id"])
+        place["name"] = os.getenv("WANDB_NAME") or f"{args.env_id}__{args.exp_name}__{args.seed}"
+        place["group"] = os.getenv("WANDB_RUN_GROUP") or args.exp_name
+        config = self.config["args"] | {key: x for key, x in self.config.items() if key not in ("args", "wandb_id")}
+        settings = wandb.Settings(mode=mode, root_dir=str(self.path), console="off", quiet=True, finish_timeout=60)
+        # Resume offline too, or a sync would overwrite the history. A run that the caller has open stays theirs.
+        self.wandb = wandb.init(**place, config=config, settings=settings, resume="allow", reinit="create_new")
+        self.push(lambda error, *_: self.try_wandb(self.wandb.finish, int(error is not None)))
+        self.listeners["row"].append(functools.partial(self.try_wandb, self.wandb.log))
+        self.wandb.define_metric("*", step_metric="global_step")
+        self.wandb.log_code(str(self.path), f"source-{SHA[:12]}", lambda path: Path(path).name == "script.py")
+
+    def open_envs(self, args: Args, share: slice = slice(None)) -> contextlib.closing[Envs]:
+        """The training environments, or a share of them."""
+        envs = Envs(args, self.spaces, derive_seeds(args.seed, "train", self.global_step, n=self.args.num_envs)[share])
+        self.tell("envs", envs)
+        return contextlib.closing(envs)
 
     @contextlib.contextmanager
     def timer(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self.seconds[name] += time.perf_counter() - start
-        if self.signal:  # a bare `except:` has swallowed the handler's exception
+        if self.signal:  # this is another thread, or a bare `except:` has swallowed the handler's exception
             raise SystemExit(128 + self.signal)
 
     def interrupt(self, number: int, _frame: object) -> None:
@@ -2212,280 +1339,131 @@ class Run:
             self.signal = number
             raise SystemExit(128 + number)
 
-    def log(self, envs: Tally, metrics: dict[str, Any]) -> None:
-        """Count the steps taken since the last call, write a row of the log, and save when it is time."""
-        metrics = {name: as_number(name, value) for name, value in metrics.items()}
-        for name, value in metrics.items():
-            if value is None and re.search("(loss|grad_norm)$", name):
-                raise RunError(f"non-finite loss after step {self.global_step:,} ({name}). {advise_lower_rate()}.")
-        before = self.global_step
-        self.count(envs.take())
-        if (every := self.keep_every) and (self.global_step >= min((before // every + 1) * every, self.total_steps)):
-            self.keep()  # before the snapshot, so that no resumed run misses it
-        # Tiny batches share a row, so that a million steps never make more than 2,000.
-        next_row = self.progress["global_step"] + min(self.total_steps, 1_000_000) / 2000
-        if self.global_step >= min(next_row, self.total_steps):
-            self.write_row(metrics)
-            self.take_snapshot()
-            if self.args.save_model and time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
-                self.save()
-
-    def count(self, tally: Tally) -> None:
-        for step, score, _ in tally.episodes:
-            if self.global_step + step > 0.9 * self.total_steps:  # `train_return` is the mean of these
-                self.progress["late_sum"] += score
-                self.progress["late_count"] += 1
-        self.episodes += tally.episodes
-        self.global_step += tally.steps
-        self.unlogged.note(tally.samples)
-        if self.global_step > 0.9 * self.total_steps and (successes := tally.samples.get(SUCCESS_RATE)):
-            self.progress["late_successes"] = self.progress.get("late_successes", 0) + sum(successes)
-            self.progress["late_attempts"] = self.progress.get("late_attempts", 0) + len(successes)
-
-    def write_row(self, metrics: dict[str, Any]) -> None:
-        wall_time = time.perf_counter() - self.started_at
-        row: dict[str, Any] = {"global_step": self.global_step, "wall_time": wall_time}
-        row["charts/SPS"] = self.global_step / wall_time
-        row |= {name: as_number(name, np.mean(values)) for name, values in self.unlogged.take().samples.items()}
-        row |= metrics | {f"time/{name}": seconds for name, seconds in self.seconds.items()}
-        log_bytes = self.logs.write(row | episode_metrics(self.episodes))
-        self.progress.update(global_step=self.global_step, wall_time=wall_time, log_bytes=log_bytes)
-        self.episodes = []
-
-    def keep(self) -> None:
-        folder = self.dir / "checkpoints"
-        learned = {name: item.state_dict() for name, item in self.learned().items()}
-        progress = {"global_step": self.global_step, "wall_time": time.perf_counter() - self.started_at}
-        with writing(folder):
-            folder.mkdir(exist_ok=True)
-            with replacing(folder / f"{self.global_step}.pt") as file:
-                torch.save(learned | {"progress": progress, "spaces": asdict(self.spaces)}, file)
+    def log(self, tally: Counter[Any], metrics: dict[str, Any]) -> None:
+        """Count a batch, write its row of the log, and save when it is time."""
+        row = {name: float(x.detach() if isinstance(x, Tensor) else x) for name, x in metrics.items()}
+        if broken := [name for name in row if name.endswith(("loss", "grad_norm")) and not math.isfinite(row[name])]:
+            raise RunError(f"non-finite loss after step {self.global_step:,} ({broken[0]}). Lower the learning rate.")
+        self.global_step += tally["steps"]
+        self.unlogged.update(tally)
+        self.tell("batch", row)
+        if self.global_step < min(self.next_row, self.total_steps):
+            return
+        self.next_row = self.global_step + min(self.total_steps, 10**6) / 2000  # tiny batches share a row
+        sums, self.unlogged, seconds = self.unlogged, Counter(), time.perf_counter() - self.started_at
+        row = {"global_step": self.global_step, "wall_time": seconds, "charts/SPS": self.global_step / seconds} | row
+        row |= {f"time/{name}": x for name, x in self.seconds.items()}
+        if episodes := sums["episodes"]:
+            names = "episodic_return", "episodic_length", "average_reward", "success_rate"
+            row |= {"charts/episodes": episodes} | {f"charts/{x}": sums[x] / episodes for x in names if x in sums}
+            self.bar.set_postfix_str(f"return {row['charts/episodic_return']:,.1f}", refresh=False)
+        self.metrics.write(to_json(row, inf_nan_mode="null") + b"\n")
+        self.tell("row", {name: x for name, x in row.items() if math.isfinite(x)})
+        self.bar.update(self.global_step - self.bar.n)
+        self.progress.update(global_step=self.global_step, wall_time=seconds, log_bytes=self.metrics.tell())
+        self.take_snapshot()
+        if self.args.save_model and time.perf_counter() - self.saved_at >= self.args.checkpoint_seconds:
+            self.save()
 
     def take_snapshot(self) -> None:
-        """Copy the state between two updates, since a signal may come in the middle of one."""
         state = {name: item.state_dict() for name, item in self.state.items()}
         self.snapshot = copy.deepcopy(state | {"progress": self.progress, "seconds": self.seconds})
 
     def save(self) -> None:
-        if self.snapshot:
-            self.logs.flush()  # first, so that no checkpoint counts rows that a crash could lose
-            with writing(self.dir / "checkpoint.pt"), replacing(self.dir / "checkpoint.pt") as file:
-                torch.save(self.snapshot | {"spaces": asdict(self.spaces)}, file)
+        self.tell("save", self.snapshot)
+        with replacing(self.path / "checkpoint.pt") as file:
+            os.fsync(self.metrics.fileno())  # first, so that no checkpoint counts rows that a crash could lose
+            torch.save(self.snapshot | {"spaces": asdict(self.spaces)}, file)
         self.saved_at = time.perf_counter()
 
     def finish(self) -> None:
         """Save, evaluate, and write result.json, which marks the run as finished."""
-        self.logs.bar.close()
+        self.bar.close()
+        is_wanted = self.args.save_model or (self.path / "checkpoint.pt").exists()
+        self.take_snapshot()
         self.save()
-        returns, success_rate, video = final_evaluation(self.dir.absolute(), self.args)
-        count = self.progress["late_count"]
-        train_return = self.progress["late_sum"] / count if count else None
-        scores = {"train_return": train_return, "eval_return": np.mean(returns) if returns else None}
-        rates = {} if success_rate is None else {"eval_success_rate": success_rate}
-        if attempts := self.progress.get("late_attempts"):
-            rates["train_success_rate"] = self.progress["late_successes"] / attempts
-        self.logs.publish({"global_step": self.global_step, **scores, **rates}, video)
-        result = {name: self.progress[name] for name in ("global_step", "wall_time")} | {"train_return": train_return}
-        with writing(self.dir / "result.json"), replacing(self.dir / "result.json") as file:
-            file.write(json.dumps(result | {"eval_returns": returns} | rates, indent=2).encode())
-        if not (self.args.save_model or self.resumed):
-            (self.dir / "checkpoint.pt").unlink()
-        print(" | ".join(f"{name} {'none' if x is None else f'{x:,.2f}'}" for name, x in (scores | rates).items()))
-
-    def __exit__(self, error_type: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
-        """After a signal, any error is its doing: code that was interrupted may have raised its own."""
-        try:
-            if error and (self.signal or isinstance(error, SystemExit | EnvStoppedError)) and self.args.save_model:
-                self.save()
-                with contextlib.suppress(OSError):  # the terminal may be gone
-                    self.logs.bar.close()
-                    print(f"Stopped. To resume, run the same command with --run-dir {self.dir}", file=sys.stderr)
-        finally:
-            self.cleanup.__exit__(error_type, error, traceback)
-        if self.signal:
-            raise SystemExit(128 + self.signal)
+        rows = map(json.loads, (self.path / "metrics.jsonl").read_bytes().splitlines())
+        late = [row for row in rows if row["global_step"] > 0.9 * self.global_step]
+        result = {"global_step": self.global_step, "wall_time": self.progress["wall_time"], "train_return": None}
+        for name, metric in ("train_return", "charts/episodic_return"), ("train_success_rate", "charts/success_rate"):
+            if pairs := [(row[metric], row["charts/episodes"]) for row in late if metric in row]:
+                result[name] = float(np.average([x for x, _ in pairs], weights=[count for _, count in pairs]))
+        result |= score_policy(self.path, self.args.eval_episodes)
+        scores = {name: x for name, x in result.items() if name.endswith(("_return", "_rate")) and x is not None}
+        self.tell("result", result)
+        self.tell("row", {"global_step": self.global_step} | scores)
+        with replacing(self.path / "result.json") as file:
+            file.write(json.dumps(result, indent=2).encode())
+        if not is_wanted:
+            (self.path / "checkpoint.pt").unlink()
+        print(*(f"{name} {x:,.2f}" for name, x in scores.items()), sep=" | ")
+        sampled, likeliest = scores.get("train_return", math.nan), scores.get("eval_return", math.nan)
+        if likeliest < sampled - abs(sampled) / 2:
+            print(f"Evaluation takes the likeliest actions: {likeliest:,.2f}. Training sampled them: {sampled:,.2f}.")
 
 
-def announce(run: Run) -> None:
-    args, config = run.args, run.config
-    print(f"{args.env_id} | backend {config['backend']} | device {run.device} | threads {config['threads']}")
-    for name, fact in run.facts.items():
-        print(name.replace("_", " "), json.dumps(fact))
-    rounded = f" ({args.total_timesteps:,} rounded up to whole batches of {args.batch_size:,})"
-    print(f"budget {run.total_steps:,} steps" + (rounded if run.total_steps != args.total_timesteps else ""))
-    print(f"run directory {run.dir}" + (f" (resuming at step {run.global_step:,})" if run.resumed else ""), flush=True)
-    if not args.track:
-        warn_unused(args, ["wandb_project_name", "wandb_entity"], "without --track")
-    if not args.save_model:
-        warn_unused(args, ["checkpoint_seconds"], "with --no-save-model")
-    if config["backend"] == "envpool":
-        warn_unused(args, ["subprocess_envs"], "on envpool's environments, which run in threads")
+def load_module(run_dir: str | Path, deterministic: bool = True) -> Policy:
+    """The saved policy as a torch module, on the CPU."""
+    config, checkpoint = load_run(Path(run_dir))
+    module = Policy(config["args"], checkpoint["spaces"], deterministic)
+    if config.get("layers") not in (None, list_layers(module.agent)):
+        raise UsageError(f"the run has other layers than this script. Load it with {config['script']}.")
+    if config["source_sha256"] not in (None, SHA):
+        warnings.warn(f"Another script trained the run. If its network differs, use {config['script']}.", stacklevel=3)
+    module.agent.load_state_dict(checkpoint["agent"])
+    return module.eval().requires_grad_(False)
 
 
-class ReplayRun(Run):
-    """Keeps each `Replay` of the state under replay/. Its rows reach the disk before a checkpoint that counts them."""
-
-    def restore(self) -> None:
-        super().restore()
-        replays = {name: item for name, item in self.state.items() if isinstance(item, Replay)}
-        folder = self.dir.absolute() / "replay"
-        self.replay_files = {name: ReplayFiles(replay, folder / name) for name, replay in replays.items()}
-        if self.global_step >= self.total_steps:  # only the evaluation is left, which needs no rows
-            return
-        for files in self.replay_files.values():
-            try:
-                files.read()
-            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-                advice = "Restore a copy, or delete checkpoint.pt to train from the start."
-                raise RunError(f"{files.folder} is damaged ({error}). {advice}") from error
-
-    def learned(self) -> dict[str, Any]:
-        learned = super().learned().items()
-        return {name: item for name, item in learned if not isinstance(item, Replay) and name != "priorities"}
-
-    def save(self) -> None:
-        if not (self.snapshot and self.args.save_model):
-            super().save()
-            return
-        with writing(self.dir / "replay"):
-            for name, files in self.replay_files.items():
-                files.write(self.snapshot[name])
-        super().save()
-        for name, files in self.replay_files.items():  # last, since the checkpoint before this one needed them
-            files.prune(self.snapshot[name])
-
-
-# -- 8. Evaluation and main --
-
-MAX_EVAL_ENVS = 32  # at a time
-MAX_EVAL_STEPS = 50_000  # cuts an episode that never ends
-MAX_VIDEO_FRAMES = 600  # without a GPU, MuJoCo draws about ten a second
-
-
-def render(envs: Envs) -> np.ndarray:
-    """A picture of the first environment."""
-    try:
-        if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "eglGetProcAddress"):
-            os.environ.setdefault("MUJOCO_GL", "egl")
-        elif sys.platform == "linux" and "envpool.mujoco" in str(type(envs.env).__mro__):
-            raise RuntimeError("EGL was not loaded before envpool")  # drawing would end the process
-        frame: Any = (
-            envs.env.envs[0].render() if isinstance(envs.env, gym.vector.SyncVectorEnv) else envs.env.render()[0]
-        )
-        return np.ascontiguousarray(frame[: len(frame) // 2 * 2, : len(frame[0]) // 2 * 2])  # H.264 wants even sides
-    except Exception as error:
-        raise RunError(
-            f"cannot render ({error}). Your own environment must support render_mode='rgb_array'. MuJoCo needs "
-            "OpenGL; on Debian or Ubuntu: apt install libegl1 libegl-mesa0 libgl1-mesa-dri libopengl0"
-        ) from error
-
-
-def write_video(frames: list[np.ndarray], path: Path) -> None:
-    import av
-
-    with replacing(path) as file, av.open(file, "w", format="mp4") as container:
-        stream = container.add_stream("h264", rate=30, height=frames[0].shape[0], width=frames[0].shape[1])
-        for frame in frames:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-        container.mux(stream.encode(None))
-
-
-def play_episodes(
-    policy: Callable[..., np.ndarray], envs: Envs, frames: list[np.ndarray] | None
-) -> tuple[list[float], list[bool]]:
-    """One episode in each environment: their returns and successes. The first is filmed into `frames`, if given."""
-    running = np.ones(len(envs.obs), bool)
-    returns, successes, episode_start = np.zeros(len(running)), [], running.copy()
-    for _ in range(MAX_EVAL_STEPS):
-        if frames is not None and running[0] and len(frames) < MAX_VIDEO_FRAMES:
-            frames.append(render(envs))
-        step = envs.step(policy(envs.raw_obs, episode_start))
-        returns += envs.points * running
-        successes += envs.succeeded(envs.game_over & running)
-        running &= ~envs.game_over
-        episode_start = step.done | ~step.real
-        if not running.any():
-            break
-    else:
-        print(f"An episode had not ended after {MAX_EVAL_STEPS:,} steps, and was cut there.", file=sys.stderr)
-    return returns.tolist(), successes
-
-
-def evaluate(
-    run_dir: str | Path,
-    *,
-    episodes: int = 10,
-    seed: int | None = None,
-    deterministic: bool = True,
-    env_kwargs: dict[str, Any] | None = None,
-    video: str | Path | None = None,
-) -> list[float]:
-    """The saved policy's returns. `env_kwargs` is laid over the run's own, and `video` is an mp4 file to write.
-
-    Each episode has an environment to itself: taking the first to finish would favour short ones. On Atari it is
-    a whole game, with FIRE pressed for the agent after each lost life. This seeds the global random generators.
-    """
-    return score_policy(Path(run_dir), episodes, seed, deterministic, env_kwargs, video)[0]
+def laid_over(base: Any, top: Any) -> Any:
+    is_dict = isinstance(base, dict) and isinstance(top, dict)
+    return base | {key: laid_over(base.get(key), x) for key, x in top.items()} if is_dict else top
 
 
 def score_policy(
-    run_dir: Path,
-    episodes: int,
-    seed: int | None = None,
-    deterministic: bool = True,
-    env_kwargs: dict[str, Any] | None = None,
-    video: str | Path | None = None,
-) -> tuple[list[float], float | None]:
-    """The returns for `evaluate`, and the success rate if the task tells."""
-    video = Path(video).absolute() if video else None  # the environment may change the working directory
-    policy = load_policy(run_dir, deterministic)
-    flags, saved = load_config(run_dir)["args"], load_checkpoint(run_dir)["spaces"]
-    flags.pop("log_info", None)  # it is for training
-    args = replace(Args(**flags), eval_episodes=episodes)  # which checks it
-    args.env_kwargs |= env_kwargs or {}
-    cause = f"--env-kwargs {env_kwargs}" if env_kwargs else "an edit to the environment"
-    check_same_spaces(saved, read_spaces(args), cause)
-    spaces = Spaces(**saved)
-    seed = args.seed if seed is None else seed
-    seeds = derive_seeds(seed, "evaluate", n=episodes)
-    seed_globals(seed, "evaluate")
-    returns: list[float] = []
-    successes: list[bool] = []
-    frames: list[np.ndarray] = []
-    # The user's own simulator may allow no more instances than training had.
-    at_once = MAX_EVAL_ENVS if envpool_task(args) else min(MAX_EVAL_ENVS, args.num_envs)
-    for first in range(0, episodes, at_once):
-        filming = video is not None and first == 0
-        with Envs(args, spaces, seeds[first : first + at_once], render=filming) as envs:
-            new_returns, new_successes = play_episodes(policy, envs, frames if filming else None)
-        returns += new_returns
-        successes += new_successes
-    success_rate = sum(successes) / episodes if successes else None  # an episode that does not tell has failed
-    if success_rate is not None:
-        print(f"success rate {success_rate:.0%} in {episodes} episodes", file=sys.stderr)
-    if video is not None and frames:
-        write_video(frames, video)
-    return returns, success_rate
+    path: Path, episodes: int, seed: int | None = None, deterministic: bool = True, env_kwargs: Any = None
+) -> dict[str, Any]:
+    """Each episode has an environment to itself, since taking the first to finish would favour short ones."""
+    policy = inspect.unwrap(load_policy(path, deterministic))  # a pool takes flat actions, never a Dict or a Tuple
+    trained = load_run(path)[0]["args"]
+    kwargs = functools.reduce(laid_over, [trained.env_kwargs, trained.eval_env_kwargs, env_kwargs or {}])
+    args = replace(trained, env_kwargs=kwargs, eval_episodes=episodes, seed=trained.seed if seed is None else seed)
+    spaces, seeds = load_run(path, read_spaces(args))[1]["spaces"], derive_seeds(args.seed, "evaluate", n=episodes)
+    seed_globals(args.seed, "evaluate")
+    at_once = 32 if envpool_task(args) else min(32, args.num_envs)  # a simulator may allow no more than training had
+    games: list[dict[str, Any]] = []
+    while len(games) < episodes:
+        with contextlib.closing(Envs(args, spaces, seeds[len(games) :][:at_once])) as envs:
+            first: dict[int, dict[str, Any]] = {}  # each environment's first episode
+            episode_start = np.ones(len(envs.obs), bool)
+            for _ in range(max(envs.pool.config["max_episode_steps"] % NO_LIMIT, 100_000)):
+                was_real, step = envs.real, envs.step(policy(envs.raw_obs, episode_start))
+                episode_start, first = step.done | (episode_start & ~was_real), envs.ended | first
+                if len(first) == len(envs.obs):
+                    break
+            games += [first.get(i, {"episodic_return": float(x), "cut": 1}) for i, x in enumerate(envs.scores)]
+    returns, successes = ([game.get(name) for game in games[:episodes]] for name in ("episodic_return", "success_rate"))
+    if cut := sum("cut" in game for game in games[:episodes]):
+        warnings.warn(f"{cut} episodes did not end, and were cut. Give the task a time limit.", stacklevel=2)
+    result = dict(eval_returns=returns, eval_return=sum(returns) / episodes if episodes else None, eval_cut=cut)
+    return result | ({"eval_success_rate": successes.count(1) / episodes} if set(successes) - {None} else {})
 
 
-def final_evaluation(run_dir: Path, args: Args) -> tuple[list[float], float | None, Path | None]:
-    """The returns, the success rate, and the video if one was asked for and could be made."""
-    if args.capture_video:
-        try:
-            returns, success_rate = score_policy(run_dir, max(args.eval_episodes, 1), video=run_dir / "video.mp4")
-            return returns[: args.eval_episodes], success_rate if args.eval_episodes else None, run_dir / "video.mp4"
-        except Exception as error:  # one that has nothing to do with video comes back below
-            print(f"No video: {error}", file=sys.stderr)
-    return *score_policy(run_dir, args.eval_episodes), None
+def evaluate(run_dir: str | Path, *, episodes: int = 10, video: str | Path | None = None, **how: Any) -> list[float]:
+    """The saved policy's returns. `video` is an mp4 file to write, and `how` is as for `score_policy`."""
+    if video is not None:
+        from_project("extras", "video").film(sys.modules[__name__], Path(run_dir), Path(video), **how)
+    return score_policy(Path(run_dir), episodes, **how)["eval_returns"]
 
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: tqdm.write(f"warning: {message}", file=sys.stderr)
     try:
-        train(parse_args())
-    except (UsageError, RunError) as error:
+        train(parse_args(sys.argv[1:]))
+    except (ValueError, RuntimeError) as error:
+        if not hasattr(error, "exit_status"):
+            raise
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        sys.exit(error.exit_status)
     except KeyboardInterrupt:  # before training began
         sys.exit(130)
 
