@@ -17,24 +17,9 @@ from benchmark.common.cli import ToolError
 
 # Flags that say where and how a run is executed or logged. Every other one defines what is learned.
 EXECUTION_FLAGS = {
-    "cuda",
-    "compile",
-    "torch_deterministic",
-    "num_threads",
-    "subprocess_envs",
-    "run_dir",
-    "save_model",
-    "checkpoint_seconds",
-    "keep_every",
-    "eval_every",
-    "eval_episodes",
-    "capture_video",
-    "exp_name",
-    "track",
-    "wandb_project_name",
-    "wandb_entity",
-    "tensorboard",
-    "log_info",
+    *"cuda compile torch_deterministic num_threads subprocess_envs run_dir save_model checkpoint_seconds".split(),
+    *"keep_every eval_every eval_episodes capture_video log_info".split(),
+    *"exp_name track wandb_project_name wandb_entity tensorboard".split(),
 }
 TARGET_FLAGS = {"stop_at_return", "stop_at_success"}  # with one of them, the evaluations decide where a run ends
 FORMATS = (1, 2)

@@ -73,19 +73,9 @@ RANDOM_AND_HUMAN = {
 ATARI_ID = re.compile(r"(?:ale_py:|gymnasium:)?(?:ALE/)?(\w+?)(?:-ram)?(?:NoFrameskip|Deterministic)?-v[045]")
 # Arguments that change how the agent sees, acts or learns, but not the game or what its points are worth.
 SAME_GAME_KWARGS = {
-    "episodic_life",
-    "frame_skip",
-    "frameskip",
-    "full_action_space",
-    "gray_scale",
-    "img_height",
-    "img_width",
-    "noop_max",
-    "obs_type",
-    "repeat_action_probability",
-    "reward_clip",
-    "stack_num",
-    "use_fire_reset",
+    *"gray_scale img_height img_width obs_type stack_num".split(),
+    *"frame_skip frameskip full_action_space noop_max repeat_action_probability use_fire_reset".split(),
+    *"episodic_life reward_clip".split(),
 }
 
 
