@@ -45,7 +45,7 @@ import threading
 import time
 import warnings
 import zipfile
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -257,7 +257,7 @@ class Spaces:
         return xp.asarray(rows - xp.asarray(self.obs_origin, dtype=xp.float64), dtype=xp.float32)
 
     def read(self, obs: Any) -> np.ndarray:
-        return check_finite("observation", self.encode({entry.name: entry.find(obs) for entry in self.entries}))
+        return check_finite("observation", self.encode({x.name: x.find(obs, trusted=True) for x in self.entries}))
 
     def to_bounds(self, actions: Any, xp: Any = np) -> Any:
         return xp.asarray(self.discrete.decode(actions, xp), dtype=getattr(xp, self.action_dtype))
@@ -637,6 +637,18 @@ class Policy(nn.Module):
         return self.spaces.to_bounds(actions, torch)
 
 
+def load_module(run_dir: str | Path, deterministic: bool = True) -> Policy:
+    """The saved policy as a torch module, on the CPU."""
+    config, checkpoint = load_run(Path(run_dir))
+    module = Policy(config["args"], checkpoint["spaces"], deterministic)
+    if config.get("layers") not in (None, list_layers(module.agent)):
+        raise UsageError(f"the run has other layers than this script. Load it with {config['script']}.")
+    if config["source_sha256"] not in (None, SHA):
+        warnings.warn(f"Another script trained the run. If its network differs, use {config['script']}.", stacklevel=3)
+    module.agent.load_state_dict(checkpoint["agent"])
+    return module.eval().requires_grad_(False)
+
+
 def load_policy(run_dir: str | Path, deterministic: bool = True) -> Callable[..., Any]:
     """The saved policy as a function of raw observations, one or a batch."""
     module = load_module(run_dir, deterministic)
@@ -779,18 +791,13 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]
         other = f" For Gymnasium's version, pass --env-id gymnasium:{args.env_id}" * (args.env_id in gym.registry)
         raise UsageError(f"{args.env_id} refuses --env-kwargs {args.env_kwargs}. It takes {takes}.{other}") from error
-    is_board_game = "info:legal_action_mask" in pool.spec.state_array_spec or pool.config["max_num_players"] > 1
-    return from_project("adapters", "a board game").adapt_board_game(pool) if is_board_game else pool
+    has_turns = pool.config["max_num_players"] > 1 or "info:legal_action_mask" in pool.spec.state_array_spec
+    return from_project("adapters", "a board game").adapt_board_game(pool) if has_turns else pool
 
 
-class Step(NamedTuple):
-    """What one action in each environment led to, as [num_envs, ...]."""
-
-    next_obs: np.ndarray  # where an episode ended, its last observation
-    rewards: np.ndarray
-    terminated: np.ndarray  # the task itself ended, so nothing follows
-    done: np.ndarray  # the episode ended, perhaps only at a time limit
-    real: np.ndarray  # always true on envpool; false where another simulator spent the step on a reset, or waited
+# What one action in each environment led to. Where an episode ended, `next_obs` is its last observation. `terminated`
+# means that nothing follows, `done` perhaps only a time limit. A step that only reset or waited is not `real`.
+Step = namedtuple("Step", "next_obs rewards terminated done real")
 
 
 class Envs:
@@ -802,38 +809,39 @@ class Envs:
         self.raw_obs, self.info = self.pool.reset()
         self.obs = spaces.read(self.raw_obs)
         self.scores, self.lengths, self.succeeded = (np.zeros(len(self.obs), kind) for kind in (float, int, bool))
-        self.real = np.ones(len(self.obs), bool)  # of the coming step
+        self.real = np.ones(len(self.obs), bool)  # of the coming step; always true on envpool
+        self.cut_at = np.full(len(self.obs), -1)  # a length at which to truncate the present episode, and not log it
         self.tally: Counter[Any] = Counter()  # for `Run.log`: steps, episodes, and the sums of the episodes' metrics
 
     def step(self, actions: np.ndarray) -> Step:
         self.raw_obs, rewards, terminated, truncated, self.info = self.pool.step(check_finite("action", actions))
-        self.obs, done = self.spaces.read(self.raw_obs), terminated | truncated
+        self.obs, cut = self.spaces.read(self.raw_obs), self.lengths + self.real == self.cut_at
+        done = terminated | truncated | cut
         step = Step(self.obs, check_finite("reward", rewards.astype(np.float32)), terminated, done, self.real)
         # On Atari the agent gets clipped rewards and an end at each lost life, while the log counts whole games.
         self.scores += self.info["reward"] if self.is_atari else rewards
-        self.game_over = np.logical_or(self.info["terminated"], truncated) if self.is_atari else done
-        self.game_over = getattr(self.pool, "game_over", self.game_over)  # so too an agent that respawns
+        is_over = self.info["terminated"] > 0 if self.is_atari else getattr(self.pool, "game_over", terminated)
+        game_over = is_over | truncated | cut
         if done.any():  # start the next episodes now, so that no step is spent on that. An Atari game may go on.
             ids, step = np.flatnonzero(done), step._replace(next_obs=self.obs.copy())
             first_obs, *_, after = self.pool.step(actions[ids], ids) if self.is_atari else self.pool.reset(ids)
             optree.tree_map_(lambda whole, rows: operator.setitem(whole, ids, rows), self.raw_obs, first_obs)
             self.obs[ids] = self.spaces.read(first_obs)
             if self.is_atari:  # a game can also run out during the no-ops that follow a lost life
-                self.game_over[ids] |= after["lives"] > self.info["lives"][ids]
+                game_over[ids] |= after["lives"] > self.info["lives"][ids]
         self.real = getattr(self.pool, "real", self.real)
         self.lengths += step.real
         self.tally["steps"] += int(np.count_nonzero(step.real))
         success = self.info.get("is_success", self.info.get("success", self.info.get("solved")))
         if success is not None:  # MetaWorld counts a success at any step, and other tasks at the last
             self.succeeded = (success != 0) | (self.succeeded & self.args.env_id.startswith("MetaWorld/"))
-        self.ended: dict[int, dict[str, float]] = {}  # by environment, the metrics of an episode that ended here
-        for i in self.game_over.nonzero()[0]:
+        self.ended: dict[int, dict[str, Any]] = {}  # by environment, the metrics of an episode that ended here
+        for i in game_over.nonzero()[0]:
             score, length = float(self.scores[i]), int(self.lengths[i])
-            self.ended[i] = dict(episodes=1, episodic_return=score, episodic_length=length)
-            self.ended[i] |= {"average_reward": score / length}
-            self.ended[i] |= {} if success is None else {"success_rate": int(self.succeeded[i])}
-            self.tally.update(self.ended[i])
-            self.scores[i], self.lengths[i], self.succeeded[i] = 0, 0, False
+            game = dict(episodes=1, episodic_return=score, episodic_length=length, average_reward=score / length)
+            self.ended[i] = game if success is None else dict(game, success_rate=int(self.succeeded[i]))
+            self.tally.update({} if cut[i] else self.ended[i])
+            self.scores[i], self.lengths[i], self.succeeded[i], self.cut_at[i] = 0, 0, False, -1
         return step
 
     def take_tally(self) -> Counter[Any]:
@@ -978,8 +986,7 @@ class Run(contextlib.ExitStack):
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise UsageError(f"cannot write to {self.dir} ({error.strerror}). Pass another --run-dir.") from error
             warnings.warn(f"The file system of {self.dir} has no locks. Start only one run in it.", stacklevel=2)
-        ours = "config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "checkpoints"
-        if any((self.path / name).exists() for name in ours):
+        if {*os.listdir(self.path)} & {"config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "checkpoints"}:
             stored, flags = load_config(self.path), self.config["args"]
             names = [x for x in flags if x not in FREE_FLAGS and stored["args"].get(x) != flags[x]]
             changes = [f"{flag(name)} was {stored['args'].get(name)!r}, now {flags[name]!r}" for name in names]
@@ -989,10 +996,10 @@ class Run(contextlib.ExitStack):
                     f"To resume it, run {self.dir / 'script.py'} with the flags it had. Or pass another --run-dir."
                 )
             self.config = stored | {"args": flags}  # evaluation opens the environment by the present flags
-        files = {"config.json": json.dumps(self.config, indent=2).encode(), "script.py": SOURCE}
-        for name in () if is_finished else files:
-            with replacing(self.path / name) as file:
-                file.write(files[name])
+        if not is_finished:
+            with replacing(self.path / "script.py") as script, replacing(self.path / "config.json") as config:
+                script.write(SOURCE)
+                config.write(json.dumps(self.config, indent=2).encode())
 
     def try_wandb(self, function: Callable[..., Any], *inputs: Any) -> None:
         try:
@@ -1102,32 +1109,18 @@ class Run(contextlib.ExitStack):
             print(f"Evaluation takes the likeliest actions: {likeliest:,.2f}. Training sampled them: {sampled:,.2f}.")
 
 
-def load_module(run_dir: str | Path, deterministic: bool = True) -> Policy:
-    """The saved policy as a torch module, on the CPU."""
-    config, checkpoint = load_run(Path(run_dir))
-    module = Policy(config["args"], checkpoint["spaces"], deterministic)
-    if config.get("layers") not in (None, list_layers(module.agent)):
-        raise UsageError(f"the run has other layers than this script. Load it with {config['script']}.")
-    if config["source_sha256"] not in (None, SHA):
-        warnings.warn(f"Another script trained the run. If its network differs, use {config['script']}.", stacklevel=3)
-    module.agent.load_state_dict(checkpoint["agent"])
-    return module.eval().requires_grad_(False)
-
-
 def laid_over(base: Any, top: Any) -> Any:
     is_dict = isinstance(base, dict) and isinstance(top, dict)
     return base | {key: laid_over(base.get(key), x) for key, x in top.items()} if is_dict else top
 
 
-def score_policy(
-    path: Path, episodes: int, seed: int | None = None, deterministic: bool = True, env_kwargs: Any = None
-) -> dict[str, Any]:
+def score_policy(run: Path, episodes: int, seed: Any = None, deterministic: bool = True, env_kwargs: Any = None) -> Any:
     """Each episode has an environment to itself, since taking the first to finish would favour short ones."""
-    policy = inspect.unwrap(load_policy(path, deterministic))  # a pool takes flat actions, never a Dict or a Tuple
-    trained = load_run(path)[0]["args"]
+    policy = inspect.unwrap(load_policy(run, deterministic))  # a pool takes flat actions, never a Dict or a Tuple
+    trained = load_run(run)[0]["args"]
     kwargs = functools.reduce(laid_over, [trained.env_kwargs, trained.eval_env_kwargs, env_kwargs or {}])
     args = replace(trained, env_kwargs=kwargs, eval_episodes=episodes, seed=trained.seed if seed is None else seed)
-    spaces, seeds = load_run(path, read_spaces(args))[1]["spaces"], derive_seeds(args.seed, "evaluate", n=episodes)
+    spaces, seeds = load_run(run, read_spaces(args))[1]["spaces"], derive_seeds(args.seed, "evaluate", n=episodes)
     seed_globals(args.seed, "evaluate")
     at_once = 32 if envpool_task(args) else min(32, args.num_envs)  # a simulator may allow no more than training had
     games: list[dict[str, Any]] = []
@@ -1164,8 +1157,6 @@ def main() -> None:
             raise
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
-    except KeyboardInterrupt:  # before training began
-        sys.exit(130)
 
 
 if __name__ == "__main__":
