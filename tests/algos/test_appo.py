@@ -1,5 +1,6 @@
 """V-trace, the two objectives, and the unrolls that the actor assembles from environments that finish in any order."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -89,7 +90,7 @@ class Table(torch.nn.Module):
         self.values = torch.nn.Parameter(torch.tensor(values))
 
     def forward(self, _):
-        return self.log_policy, self.values
+        return appo.Categorical(self.log_policy), self.values
 
 
 def one_loss(agent, ratios, rewards, done, next_values, **settings):
@@ -122,6 +123,16 @@ def test_the_learner_bootstraps_from_its_own_values_except_at_a_cut():
     assert targets == pytest.approx([11, 101, 21, 201])
 
 
+@pytest.mark.parametrize("unit", [1, 1e-6])
+@pytest.mark.parametrize(("values", "expected"), [([1.0, -1], 1), ([0.0, 0], 0)], ids=["perfect", "blind"])
+def test_explained_variance_in_any_unit_of_reward(values, expected, unit):
+    agent, rewards, true = Table(values), torch.tensor([[unit, -unit]]).float(), torch.ones(1, 2, dtype=torch.bool)
+    agent.value_norm.update(rewards[0])
+    steps = dict(obs=rewards, actions=[[0, 0]], log_probs=agent.log_policy[:1], next_values=rewards, rewards=rewards)
+    _, parts = appo.appo_loss(agent, unrolls(**steps, terminated=true, done=true), appo.Args())
+    assert parts["explained_variance"].item() == pytest.approx(expected, abs=1e-5)
+
+
 def first_batches(args, monkeypatch):
     seen, update = [], appo.update
     monkeypatch.setattr(appo, "update", lambda *inputs: seen.append(inputs[2]) or update(*inputs))
@@ -147,22 +158,23 @@ def test_asynchronous_games_are_the_synchronous_ones(game, limit):
     """Frames, rewards, lost lives and scores, for actions that depend only on the environment and its step."""
     args = pixel_args(appo, "", {"max_episode_steps": limit}, env_id=game, num_threads=2)
     spaces, plan = appo.read_spaces(args), np.random.default_rng(0).integers(4, size=(400, 4))
-    expected, got, games, step = [[] for _ in range(4)], [[] for _ in range(4)], [], np.zeros(4, int)
-    with appo.Envs(args, spaces, [5, 6, 7, 8]) as envs:
-        for actions in plan[:300]:
-            for i, (obs, *outcome) in enumerate(zip(*envs.step(actions)[:4])):
-                expected[i].append((obs.tobytes(), *outcome))
-    with appo.AsyncEnvs(args, spaces, [5, 6, 7, 8]) as pool:
-        while step.min() < 301:
-            ids, *columns, real = pool.receive()
+    expected, got, step = [[] for _ in range(4)], [[] for _ in range(4)], np.zeros(4, int)
+    with contextlib.closing(appo.AsyncEnvs(args, spaces, [5, 6, 7, 8])) as pool:
+        ids = np.zeros(0, int)
+        while step.min() < 250:
+            ids, *columns, real = pool.step(plan[step[ids] % len(plan), ids])
             assert len(ids) == 2
             for i, obs, *outcome in itertools.compress(zip(ids, *columns), real):
                 got[i].append((obs.tobytes(), *outcome))
             step[ids] += real
-            pool.send(plan[step[ids] % len(plan), ids], ids)
-        games = [(points, length) for i in range(4) for end, points, length in pool.take_episodes(i) if end <= 300]
-    assert [steps[:300] for steps in got] == expected
-    assert sorted(games) == sorted(episode[1:] for episode in envs.episodes) and len(games) >= 4
+    games = []
+    with contextlib.closing(appo.Envs(args, spaces, [5, 6, 7, 8])) as envs:
+        for t in range(step.max()):
+            for i, (obs, *outcome) in enumerate(zip(*envs.step(plan[t % len(plan)])[:4])):
+                expected[i].append((obs.tobytes(), *outcome))
+            games += [game for i, game in envs.ended.items() if t < step[i]]
+    assert got == [steps[:count] for steps, count in zip(expected, step)] and len(games) >= 4
+    assert pool.tally == pytest.approx({name: sum(game[name] for game in games) for name in games[0]})
 
 
 def test_a_game_that_runs_out_during_a_reset_is_logged():
@@ -175,10 +187,10 @@ def test_a_game_that_runs_out_during_a_reset_is_logged():
         info = dict(env_id=np.array([0]), lives=lives, reward=points, terminated=np.array([0]))
         return None, np.sign(points), lost, np.array([False]), info
 
-    with appo.AsyncEnvs(args, appo.read_spaces(args), [0]) as envs:
+    with contextlib.closing(appo.AsyncEnvs(args, appo.read_spaces(args), [0])) as envs:
         envs.pool = types.SimpleNamespace(recv=recv)
-        assert [envs.receive().real.item() for _ in range(3)] == [False, True, False]
-        assert envs.take_episodes(0) == [(1, 7, 1)]
+        assert [envs.step([]).real.item() for _ in range(3)] == [False, True, False]
+        assert envs.tally == dict(episodes=1, episodic_return=7, episodic_length=1, average_reward=7)
 
 
 def test_frozen_weights_give_a_ratio_of_one():
@@ -188,7 +200,7 @@ def test_frozen_weights_give_a_ratio_of_one():
     assert [row["losses/old_approx_kl"] for row in log] == pytest.approx([0] * 4, abs=1e-6)
 
 
-@pytest.mark.parametrize("queue_size", [1, 3])
+@pytest.mark.parametrize("queue_size", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_queue_bounds_the_lag_behind_a_slow_learner(queue_size, monkeypatch):
     """The actor fills the queue and holds one more batch. So it plays that many batches ahead, and no more."""
     actors, init, update = [], appo.Actor.__init__, appo.update

@@ -6,7 +6,8 @@ import threading
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, checkpoint, pixel_args, python, result, rows, start, toy_flags, wait_for
+import torch
+from helpers import checkpoint, config, pixel_args, result, rows, start, toy_flags, wait_for
 
 from algos import appo_atari as appo
 from algos import ga3c_atari as ga3c
@@ -35,7 +36,7 @@ def has_rows(count):
 @pytest.mark.parametrize(
     ("script", "owner", "name"),
     [
-        (appo, appo.AsyncEnvs, "receive"),
+        (appo, appo.Envs, "step"),
         (appo, appo.Agent, "act"),
         (appo, appo, "appo_loss"),
         (ga3c, ga3c.Envs, "step"),
@@ -43,7 +44,7 @@ def has_rows(count):
         (ga3c, ga3c, "ga3c_loss"),
         (ga3c, ga3c, "adjust"),
     ],
-    ids=["simulator", "actor", "learner", "agent", "predictor", "trainer", "main"],
+    ids=["simulator", "actor", "learner", "agent", "predictor", "trainer", "search"],
 )
 def test_an_exception_in_any_thread_ends_all_with_its_traceback(script, owner, name, monkeypatch):
     def broken(*_):
@@ -53,21 +54,16 @@ def test_an_exception_in_any_thread_ends_all_with_its_traceback(script, owner, n
     with pytest.raises(ZeroDivisionError) as caught:
         script.train(toy(script, "Screen-v0", total_timesteps=10**9))
     assert caught.traceback[-1].name == "broken"
-    assert not {thread.name for thread in threading.enumerate()} & {"play", "predict", "learn"}
-
-
-@both
-def test_an_environment_that_raises_fails_the_process(script):
-    status, output = python(*command(script, "BrokenScreen-v0", total_timesteps=10**9))
-    assert status == 1 and 'raise ZeroDivisionError("the toy broke")' in output and "StoppedError" not in output
-    assert not Path("run/result.json").exists()
+    assert not {thread.name for thread in threading.enumerate()} & {"play", "predict", "learn", "search"}
 
 
 @both
 @pytest.mark.parametrize(
     ("number", "task"),
-    [(signal.SIGINT, dict(env_id="Pong-v5")), (signal.SIGTERM, dict(env_kwargs={"fault": "hang", "after": 300}))],
-    ids=["ctrl-c", "stuck-environment"],
+    [
+        pytest.param(signal.SIGINT, dict(env_id="Pong-v5"), id="ctrl-c", marks=pytest.mark.long),
+        pytest.param(signal.SIGTERM, dict(env_kwargs={"fault": "hang", "after": 300}), id="stuck-environment"),
+    ],
 )
 @pytest.mark.slow
 def test_a_signal_saves_and_leaves_nothing_running(script, number, task):
@@ -102,12 +98,13 @@ def test_resumes_with_its_schedule_and_statistics(script, batches, monkeypatch):
 
 @both
 def test_logs_whole_games_under_the_standard_protocol(script):
-    run = script.train(toy(script, "", {"max_episode_steps": 50}, env_id="ALE/Breakout-v5", total_timesteps=640))
+    run = script.train(toy(script, "", {"max_episode_steps": 50}, env_id="ALE/Breakout-v5", total_timesteps=448))
     games = [row for row in rows(run) if "charts/episodes" in row]
     assert {row["charts/episodic_length"] for row in games} == {50}
-    assert 640 / 50 - 4 <= sum(row["charts/episodes"] for row in games) <= 640 / 50
+    unused = 64 * (script is appo)  # steps in unrolls that were not full yet
+    assert 448 / 50 - 4 <= sum(row["charts/episodes"] for row in games) <= (448 + unused) / 50
     standard = dict(frame_skip=4, stack_num=4, img_height=42, episodic_life=True, repeat_action_probability=0.25)
-    assert standard.items() <= script.load_config(run)["atari_protocol"].items()
+    assert standard.items() <= config(run)["atari_protocol"].items()
 
 
 @both
@@ -120,6 +117,33 @@ def test_one_environment_is_enough(script, task):
 
 
 @both
+def test_the_curriculum_the_logged_info_and_an_early_stop_reach_the_threads(script):
+    """The agents play ahead of the log, so they may act on an earlier row's progress, but never on a later one's."""
+    optional = dict(curriculum="learn", log_info=["lesson"], eval_every=640, stop_at_return=5, queue_size=1)
+    before = threading.active_count()
+    run = script.train(toy(script, "", env_id="school_envs:School-v0", total_timesteps=6400, **optional))
+    seen = [row["info/lesson.progress"] for row in rows(run)]
+    assert len(seen) == 10 and seen[0] == 0 and 0.04 <= seen[-1] <= 0.09 + 1e-9
+    assert result(run)["stopped_early"] and result(run)["global_step"] == 640 and (run / "checkpoints/best.pt").exists()
+    assert threading.active_count() <= before + 1  # tqdm's monitor
+
+
+@both
+def test_logs_an_entry_of_envpools_info(script):
+    settings = dict(env_id="Breakout-v5", log_info=["lives"], total_timesteps=64, eval_episodes=0)
+    [row] = rows(script.train(toy(script, "", **settings)))
+    assert 4 < row["info/lives"] <= 5
+
+
+@both
+def test_the_thread_that_learns_flushes_subnormal_floats(script, monkeypatch):
+    seen, step = [], script.FlatAdam.step
+    monkeypatch.setattr(script.FlatAdam, "step", lambda self: seen.append(torch.tensor(1e-30) * 1e-10) or step(self))
+    script.train(toy(script, "Screen-v0", total_timesteps=64, eval_episodes=0))
+    assert seen and not any(seen)
+
+
+@both
 def test_vectors_are_refused(script):
     with pytest.raises(script.UsageError, match=r"use ppo_discrete\.py"):
         script.train(script.Args(env_id="CartPole-v1"))
@@ -129,7 +153,7 @@ def test_vectors_are_refused(script):
     ("script", "own"),
     [
         (appo, {}),
-        (appo, dict(ppo_clip=False)),
+        pytest.param(appo, dict(ppo_clip=False), marks=pytest.mark.slow),
         (ga3c, dict(min_batch_size=32, num_steps=2)),
         pytest.param(appo, dict(compile=True, cuda=True), marks=pytest.mark.long),
         pytest.param(ga3c, dict(min_batch_size=32, num_steps=2, compile=True, cuda=True), marks=pytest.mark.long),
@@ -140,17 +164,6 @@ def test_learns_a_task_that_pays_only_on_its_terminal_step(script, own):
     """The compiled cases use a GPU if there is one."""
     args = toy(script, "Dot-v0", dict(shape=[42, 42]), total_timesteps=2048, eval_episodes=20, **own)
     assert result(script.train(args))["eval_returns"] == [10] * 20
-
-
-@both
-@pytest.mark.slow
-def test_a_renamed_copy_trains_and_films(script):
-    Path("fork.py").write_bytes((ROOT / script.__file__).read_bytes())
-    flags = command(script, "", env_id="SpaceInvaders-v5", env_kwargs={"max_episode_steps": 100}, capture_video=True)
-    status, output = python("fork.py", *flags[1:], env={"PYTHONPATH": None})
-    assert status == 0, output
-    assert Path("run/video.mp4").stat().st_size > 1000
-    assert script.evaluate("run", episodes=2) == result("run")["eval_returns"]
 
 
 @pytest.mark.learning

@@ -33,7 +33,7 @@ def test_returns_are_the_discounted_sums(steps, gamma):
 def played(name, env_kwargs, pieces, **settings):
     """(frame, action, return) of each step, when frame t is worth 10 t and is answered by action t mod 2."""
     args = pixel_args(ga3c, name, env_kwargs, **settings)
-    with ga3c.Envs(args, ga3c.read_spaces(args), list(range(args.num_envs))) as envs:
+    with contextlib.closing(ga3c.Envs(args, ga3c.read_spaces(args), list(range(args.num_envs)))) as envs:
         stream = ga3c.experiences(
             envs, lambda obs: (obs[:, 0, 0].copy(), obs[:, 0, 0] % 2, 10.0 * obs[:, 0, 0]), contextlib.nullcontext, args
         )
@@ -58,6 +58,7 @@ def test_every_autoreset_mode_gives_the_same_steps(mode):
     assert set(steps) == {(0, 0, 6), (1, 1, 11), (2, 0, 16)} and len(steps) == (12 if mode == "NextStep" else 16)
 
 
+@pytest.mark.slow
 def test_learns_the_value_of_a_reward_on_the_terminal_step():
     settings = dict(gamma=0.5, num_envs=8, num_steps=2, min_batch_size=32, total_timesteps=3000, learning_rate=1e-3)
     agent = load_agent(ga3c.train(pixel_args(ga3c, "Screen-v0", dict(length=3, rewards="last"), **settings)), ga3c)
@@ -74,7 +75,7 @@ def fixed_agent(logits, value):
 
 def test_logits_can_be_negative():
     agent, frames = fixed_agent([-1.0, -1 - math.log(3)], 0.0)
-    assert agent(frames)[0].exp()[0].tolist() == pytest.approx([0.75, 0.25])
+    assert agent(frames)[0].log_probs.exp()[0].tolist() == pytest.approx([0.75, 0.25])
 
 
 @pytest.mark.parametrize(("epsilon", "log_prob"), [(0, -200), (1e-6, math.log(1e-6))])
@@ -85,6 +86,27 @@ def test_epsilon_bounds_the_loss_of_an_action_that_has_become_unlikely(epsilon, 
     assert (parts["policy_loss"].item(), parts["value_loss"].item()) == pytest.approx((2 * log_prob, 2))
     loss.backward()
     assert agent.critic.bias.grad == 1  # none of it through the advantage
+
+
+def test_every_layer_gets_its_gradient_while_a_predictor_is_in_mid_pass():
+    """On torch 2.6, autocast's cache would hand the trainer the weights that were cast under no_grad."""
+    args = pixel_args(ga3c, "Screen-v0", norm_pixels=False)
+    agent = ga3c.Agent(args, ga3c.read_spaces(args), torch.bfloat16)
+    frames, has_predicted, has_learned = torch.randint(256, (4, 42, 42, 1)).byte(), threading.Event(), threading.Event()
+
+    def pause(*_):
+        if not has_predicted.is_set():
+            has_predicted.set()
+            has_learned.wait(60)
+
+    agent.encoder.register_forward_hook(pause)
+    predictor = threading.Thread(target=torch.no_grad()(agent.act), args=(frames, torch.zeros(4, 2)))
+    predictor.start()
+    assert has_predicted.wait(60)
+    ga3c.ga3c_loss(agent, ga3c.Experience(frames, torch.tensor([0, 1, 0, 1]), torch.arange(4.0)), args)[0].backward()
+    has_learned.set()
+    predictor.join()
+    assert [name for name, p in agent.named_parameters() if p.grad is None or not p.grad.any()] == []
 
 
 @pytest.mark.parametrize("workers", [1, 3])

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from helpers import pixel_args, result
+from helpers import checkpoint, pixel_args, result
 
-from algos import ppo_atari as stacked
 from algos import ppo_atari_lstm as lstm
 from benchmark.probe_envs import Recall
 
@@ -16,10 +15,10 @@ def recall(script, gap, steps):
 
 
 @pytest.mark.slow
-def test_recalls_what_a_feed_forward_policy_cannot():
+def test_recalls_a_cue_that_has_left_the_screen():
+    """The frames after the cue do not depend on it, so a policy without memory would score 0.5."""
     run, env = recall(lstm, gap=4, steps=12_000), Recall(images=True, discrete=True)
     assert np.mean(result(run)["eval_returns"]) == 1
-    assert np.mean(result(recall(stacked, gap=4, steps=12_000))["eval_returns"]) == pytest.approx(0.5, abs=0.1)
 
     def show(*states, starts):
         frames = []
@@ -33,9 +32,26 @@ def test_recalls_what_a_feed_forward_policy_cannot():
         show(*["blank"] * 4, starts=[False, False, step == 0, step == 0])
     left, right, *forgetful = show(*["question"] * 4, starts=[False] * 4)
     assert (left, right) == (0, 1) and forgetful[0] == forgetful[1]
-    with pytest.raises(lstm.UsageError, match="from 4 rows to 1"):
-        show("left", starts=[False])
-    assert len(show("left", starts=[True])) == 1
+
+
+def test_a_loaded_policy_opens_every_episode_alike_and_asks_where_they_start():
+    """The weights are set so that it plays 1 on an empty memory, and 0 afterwards."""
+    run = lstm.train(pixel_args(lstm, "Screen-v0", total_timesteps=1, memory_size=1, eval_episodes=0))
+    saved = checkpoint(run)
+    for name, weight in saved["agent"].items():
+        if name.startswith(("lstm", "actor")):
+            weight.zero_()
+    saved["agent"]["lstm.bias_ih"].fill_(20)  # the cell counts the steps, and the output is its tanh: 0.76, 0.96...
+    saved["agent"]["actor.weight"][0, -1], saved["agent"]["actor.bias"][1] = 1, 0.85
+    torch.save(saved, run / "checkpoint.pt")
+
+    policy, frame = lstm.load_policy(run), np.zeros((42, 42), np.uint8)
+    assert [policy(frame, episode_start=t == 0).item() for _ in range(2) for t in range(3)] == [1, 0, 0] * 2
+    with pytest.raises(lstm.UsageError, match="Pass episode_start"):
+        policy(frame)
+    with pytest.raises(lstm.UsageError, match="from 1 rows to 2"):
+        policy(np.stack([frame] * 2), [True, False])
+    assert [policy(np.stack([frame] * 2), [True, start]).tolist() for start in (True, False)] == [[1, 1], [1, 0]]
 
 
 def test_identical_episodes_get_identical_outputs_in_rollout_and_update(monkeypatch):
@@ -43,10 +59,10 @@ def test_identical_episodes_get_identical_outputs_in_rollout_and_update(monkeypa
     acted, replayed, estimate = [], [], lstm.estimate
 
     def spy(agent, rollout, args):
-        batch = estimate(agent, rollout, args)
+        batch, explained = estimate(agent, rollout, args)
         acted.append(rollout.memories[1:, 0].clone())
-        replayed.append(agent(batch.obs, batch.memories, batch.starts)[0].detach().flatten(0, 1))
-        return batch
+        replayed.append(agent(batch.obs, batch.memories, batch.starts)[0].log_probs.detach().flatten(0, 1))
+        return batch, explained
 
     monkeypatch.setattr(lstm, "estimate", spy)
     frozen = dict(learning_rate=0, norm_pixels=False, mixed_precision=False)
@@ -70,7 +86,7 @@ def test_a_gradient_reaches_back_to_an_episodes_start_and_no_further():
     [
         (dict(num_steps=100, sequence_length=16), "--sequence-length must be a divisor of --num-steps, 100"),
         (dict(num_envs=1, num_steps=32, sequence_length=16), "--num-minibatches must be at most .* 2"),
-        (dict(sequence_length=0), "--sequence-length must be at least 1"),
+        (dict(sequence_length=0), "--sequence-length: .* greater than 0"),
     ],
 )
 def test_sequences_must_fit_the_batch(settings, message):

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import SUPPORT, checkpoint, pixel_args, result, rows, start, toy_flags, wait_for
+from helpers import SUPPORT, checkpoint, config, pixel_args, result, rows, start, toy_flags, wait_for
 
 from algos import ppo_atari as single
 from algos import ppo_atari_multigpu as ppo
@@ -42,6 +42,7 @@ def assert_ranks_agree():
     torch.testing.assert_close(first["optimizer"]["state"], second["optimizer"]["state"], atol=0, rtol=0)
     assert first["first"]["obs"].shape[1] == 4  # half of the environments
     assert not torch.equal(first["first"]["obs"], second["first"]["obs"])
+    assert first["flushes_subnormals"] and second["flushes_subnormals"]
     return first, second
 
 
@@ -60,15 +61,26 @@ def test_two_ranks_learn_as_one_and_resume():
     process = torchrun(*flags)
     output = process.communicate(timeout=300)[0]
     assert process.returncode == 0, output
-    assert output.count(f"resuming at step {stopped_at:,}") == output.count("eval_return") == 1
+    assert output.count(f"steps {stopped_at:,} to 3,840") == output.count("eval_return") == 1
     first, _ = assert_ranks_agree()
     torch.testing.assert_close(checkpoint("run")["agent"], first["agent"], atol=0, rtol=0)
     assert first["agent"]["obs_norm.count"] == first["agent"]["value_norm.count"] == 3840
     assert [row["global_step"] for row in rows("run")] == [*range(128, 3841, 128)]
     assert {row["charts/episodes"] for row in rows("run")} == {128}  # both ranks' one-step episodes
-    assert result("run")["eval_returns"] == [10, 10] and ppo.load_config(Path("run"))["ranks"] == 2
+    assert result("run")["eval_returns"] == [10, 10] and config("run")["ranks"] == 2
 
 
+@pytest.mark.slow
+def test_the_curriculum_the_logged_info_and_an_early_stop_span_the_ranks():
+    optional = dict(curriculum="learn", log_info="lesson", eval_every=192, stop_at_return=5)
+    for rank in two_machines(*toy_flags(env_id="school_envs:School-v0", total_timesteps=640, **optional)):
+        output = rank.communicate(timeout=120)[0]
+        assert rank.returncode == 0, output
+    assert [row["info/lesson.progress"] for row in rows("run")] == pytest.approx([0, 0.1, 0.2])
+    assert result("run")["global_step"] == 192 and result("run")["stopped_early"]
+
+
+@pytest.mark.slow
 def test_ranks_play_different_games_and_leave_one_directory():
     flags = toy_flags(env_id="Pong-v5", num_envs=8, total_timesteps=128, eval_episodes=0, run_dir=None)
     for rank in two_machines(*flags):
@@ -80,7 +92,8 @@ def test_ranks_play_different_games_and_leave_one_directory():
 
 
 @pytest.mark.parametrize(
-    ("victim", "number", "statuses"), [(1, signal.SIGKILL, [1, -9]), (0, signal.SIGTERM, [143, 1])]
+    ("victim", "number", "statuses"),
+    [(1, signal.SIGKILL, [1, -9]), pytest.param(0, signal.SIGTERM, [143, 1], marks=pytest.mark.long)],
 )
 @pytest.mark.slow
 def test_losing_a_rank_ends_the_other_and_keeps_the_run(victim, number, statuses):
@@ -102,19 +115,20 @@ def test_the_step_is_along_the_mean_gradient(monkeypatch):
     monkeypatch.setattr(ppo.dist, "all_reduce", lambda x: x.add_(torch.tensor([3.0, 8.0])))
     monkeypatch.setattr(ppo.dist, "get_world_size", lambda: 2)
     layer = torch.nn.Linear(2, 1, bias=False)
-    layer.encoder, layer.dtype = torch.nn.Identity(), torch.float32
+    layer.dtype = torch.float32
     optimizer = ppo.SharedAdam(layer, ppo.Args(max_grad_norm=1))
-    assert optimizer.minimise(layer(torch.tensor([3.0, 0.0])).sum()) == 5
+    layer(torch.tensor([3.0, 0.0])).sum().backward()
+    assert optimizer.step() == 5
     np.testing.assert_allclose(optimizer.flat.grad, [0.6, 0.8], rtol=1e-6)
 
 
 def test_a_rank_takes_the_first_ranks_soap_step(monkeypatch):
     monkeypatch.setattr(ppo, "average", lambda x: x)
     monkeypatch.setattr(ppo.dist, "broadcast", lambda x, src: x.fill_(7 + src))
-    agent = torch.nn.ModuleDict({"encoder": torch.nn.Linear(2, 1)})
+    agent = torch.nn.ModuleDict({"encoder": torch.nn.Conv2d(2, 1, 1)})
     agent.dtype = torch.float32
-    ppo.SharedAdam(agent, ppo.Args()).minimise(agent.encoder(torch.ones(2)).sum())
-    assert agent.encoder.weight.tolist() == [[7, 7]]
+    ppo.SharedAdam(agent, ppo.Args()).step()
+    assert agent.encoder.weight.flatten().tolist() == [7, 7]
 
 
 def test_environments_must_divide_among_the_ranks(monkeypatch):

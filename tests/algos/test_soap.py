@@ -19,15 +19,20 @@ class Small(nn.Module):
     def __init__(self, inputs=5, outputs=4):
         super().__init__()
         torch.manual_seed(0)
-        self.encoder, self.head = nn.Linear(inputs, outputs), nn.Linear(outputs, 1)
+        self.encoder, self.head = nn.Conv2d(inputs, outputs, 1), nn.Linear(outputs, 1)
 
     def loss(self, seed=0):
-        x = torch.randn(32, self.encoder.in_features, generator=torch.Generator().manual_seed(seed))
-        return (self.head(self.encoder(x).tanh()) - x[:, :1]).square().mean()
+        x = torch.randn(32, self.encoder.in_channels, generator=torch.Generator().manual_seed(seed))
+        return (self.head(self.encoder(x[..., None, None]).flatten(1).tanh()) - x[:, :1]).square().mean()
 
 
 def optimizer_of(agent, **flags):
     return ppo.EncoderOptimizer(agent, ppo.Args(**dict(learning_rate=0.01, max_grad_norm=1e9) | flags))
+
+
+def descend(optimizer, loss):
+    loss.backward()
+    optimizer.step()
 
 
 def change_after(gradients):
@@ -35,8 +40,8 @@ def change_after(gradients):
     agent = Small(*reversed(gradients[0].shape))
     optimizer, before = optimizer_of(agent), agent.encoder.weight.detach().clone()
     for gradient in gradients:
-        optimizer.minimise((agent.encoder.weight * torch.tensor(gradient, dtype=torch.float32)).sum())
-    return (agent.encoder.weight.detach() - before).numpy()
+        descend(optimizer, (agent.encoder.weight.flatten(1) * torch.tensor(gradient, dtype=torch.float32)).sum())
+    return (agent.encoder.weight.detach() - before).flatten(1).numpy()
 
 
 def orthogonal(rng, size):
@@ -57,7 +62,7 @@ def reference(gradients, axes):
         left, right = bases
         momentum = 0.9 * momentum + 0.1 * gradient
         squares = 0.99 * squares + 0.01 * (left.T @ gradient @ right) ** 2
-        step = left.T @ momentum @ right / (np.sqrt(squares / (1 - 0.99 ** (t + 1))) + 1e-8)
+        step = left.T @ momentum @ right / (1 - 0.9 ** (t + 1)) / (np.sqrt(squares / (1 - 0.99 ** (t + 1))) + 1e-8)
         total -= 0.04 * left @ step.clip(-2, 2) @ right.T
     return total
 
@@ -75,7 +80,20 @@ def test_a_weak_direction_moves_as_far_as_a_strong_one(seed, size):
     rng = np.random.default_rng(seed)
     left, right = orthogonal(rng, size), orthogonal(rng, size)
     core = left.T @ change_after([left * np.geomspace(1, 0.1, size) @ right.T]) @ right
-    assert np.diag(core) == pytest.approx(-0.04 * 0.1, rel=0.05)  # the first momentum is a tenth of the gradient
+    assert np.diag(core) == pytest.approx(-0.04, rel=0.05)
+
+
+def test_the_first_steps_have_adams_length():
+    """A steady gradient moves a weight by the learning rate at each step, and SOAP's rate is 4 x 0.01."""
+    assert [change_after(np.full((steps, 1, 1), 3.0)).item() for steps in (1, 5)] == pytest.approx([-0.04, -0.2])
+
+
+def test_a_second_encoder_is_treated_like_the_first():
+    agent = Small()
+    agent.twin = copy.deepcopy(agent.encoder)
+    optimizer, before, gradient = optimizer_of(agent), agent.twin.weight.detach().clone(), torch.randn(4, 5, 1, 1)
+    descend(optimizer, ((agent.encoder.weight + agent.twin.weight) * gradient).sum())
+    assert torch.equal(agent.twin.weight, agent.encoder.weight) and not torch.equal(agent.twin.weight, before)
 
 
 def test_no_gradient_gives_no_step():
@@ -88,10 +106,15 @@ def test_a_nan_reaches_the_weights_where_the_run_looks_for_it():
 
 def test_without_soap_it_is_adam():
     ours, theirs = Small(), Small()
-    for agent, optimizer in (ours, optimizer_of(ours, soap=False)), (theirs, ppo.FlatAdam(theirs, 0.01, 1e9)):
-        for seed in range(5):
-            optimizer.minimise(agent.loss(seed))
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+    optimizer = optimizer_of(ours, soap=False, max_grad_norm=0.1)
+    adam = torch.optim.Adam(theirs.parameters(), lr=0.01, eps=1e-5)
+    for seed in range(5):
+        descend(optimizer, ours.loss(seed))
+        adam.zero_grad()
+        theirs.loss(seed).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
+        adam.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 @pytest.mark.parametrize(("frozen", "expected"), [(False, {"encoder.weight"}), (True, set())])
@@ -99,7 +122,7 @@ def test_only_the_encoders_trained_matrices_differ_from_adam(frozen, expected):
     ours, theirs = Small(), Small()
     for agent, soap in (ours, True), (theirs, False):
         agent.encoder.weight.requires_grad_(not frozen)
-        optimizer_of(agent, soap=soap).minimise(agent.loss())
+        descend(optimizer_of(agent, soap=soap), agent.loss())
     adam = theirs.state_dict()
     assert {name for name, p in ours.state_dict().items() if not torch.equal(p, adam[name])} == expected
 
@@ -108,12 +131,12 @@ def test_a_restored_optimizer_goes_on_exactly():
     agent, file = Small(), io.BytesIO()
     optimizer = optimizer_of(agent)
     for seed in range(5):
-        optimizer.minimise(agent.loss(seed))
+        descend(optimizer, agent.loss(seed))
     torch.save(optimizer.state_dict(), file)
     twin = copy.deepcopy(agent)
     restored = optimizer_of(twin)
     restored.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     for seed in range(5, 20):
-        optimizer.minimise(agent.loss(seed))
-        restored.minimise(twin.loss(seed))
+        descend(optimizer, agent.loss(seed))
+        descend(restored, twin.loss(seed))
     torch.testing.assert_close(twin.state_dict(), agent.state_dict(), atol=0, rtol=0)
