@@ -649,7 +649,7 @@ class FrameReplay:
         self.stack_size = protocol["stack_num"] if protocol else 1
         height, width, channels = spaces.frame_shape
         frame_shape = height, width, channels // self.stack_size
-        frame_columns = {"frame": Column(frame_shape, np.uint8)}
+        frame_columns = {"frame": (frame_shape, np.uint8)}
         step_columns = {
             "obs": ((self.stack_size,), np.int64),
             "next_obs": ((self.stack_size,), np.int64),

@@ -260,7 +260,7 @@ class Spaces:
         return xp.asarray(rows - xp.asarray(self.obs_origin, dtype=xp.float64), dtype=xp.float32)
 
     def read(self, obs: Any) -> np.ndarray:
-        return check_finite("observation", self.encode({entry.name: entry.find(obs) for entry in self.entries}))
+        return check_finite("observation", self.encode({x.name: x.find(obs, trusted=True) for x in self.entries}))
 
     def to_bounds(self, actions: Any, xp: Any = np) -> Any:
         return xp.asarray(self.discrete.decode(actions, xp), dtype=getattr(xp, self.action_dtype))
