@@ -1,4 +1,4 @@
-"""Turning a policy from `load_policy` into an ONNX model."""
+"""Turning a script's `Policy` into an ONNX model."""
 
 import contextlib
 import io
@@ -7,6 +7,8 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx_ir as ir
@@ -15,36 +17,25 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, NameFixPass
 from torch import Tensor, nn
 
 from benchmark.common.cli import ToolError
-from benchmark.export.closures import Memory, networks
-from benchmark.export.numpy_tracing import TracedArray, tracing
-from benchmark.export.observations import ACTIONS, MEMORY, NEXT_MEMORY, Policy, Recording, as_inputs, map_entries
+from benchmark.export.recording import MEMORY, NEXT_MEMORY, Recording, name_actions
+from benchmark.export.substitutions import Substitutions, symbolic_len
 
-OPSET = 18  # the oldest that torch writes without converting
+OPSET, IR_VERSION = 18, 8  # the oldest that torch writes without converting, and what onnxruntime 1.16 reads
 EXAMPLE_ROWS = 3  # torch.export would take 0 or 1 for a constant
 
 
-class PolicyModule(nn.Module):
-    """A policy as torch.export wants it: the observation's entries and any memory in, and tensors out."""
+class Graph(nn.Module):
+    """A policy with a list of inputs and a list of outputs, each with any memory last."""
 
-    def __init__(self, script: ModuleType, policy: Policy, recording: Recording) -> None:
+    def __init__(self, policy: Any) -> None:
         super().__init__()
-        self.script, self.policy, self.recording = script, policy, recording
-        self.networks = nn.ModuleList(networks(policy))
-        self.memory = Memory(policy, recording)
+        self.policy, self.memory_size = policy, getattr(policy, "memory_size", 0)
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        remaining = iter(inputs)
-        obs = map_entries(lambda _: TracedArray(next(remaining)), self.recording.obs)
-        starts = TracedArray(torch.zeros(inputs[0].shape[0], dtype=torch.bool))  # the caller clears the memory
-        before = self.memory.contents
-        try:
-            if self.memory.size:
-                self.memory.write(next(remaining))
-            with tracing(self.script):
-                actions = self.policy(obs, starts).tensor
-            return [actions, self.memory.read()] if self.memory.size else [actions]
-        finally:
-            self.memory.contents = before
+        arrays = {entry.name: x for entry, x in zip(self.policy.entries, inputs)}
+        with Substitutions():
+            actions, *memory = self.policy(arrays, inputs[-1]) if self.memory_size else [self.policy(arrays)]
+        return [*name_actions(actions, self.policy.spaces).values(), *memory]
 
 
 @contextlib.contextmanager
@@ -67,36 +58,32 @@ def explain(error: BaseException, script: ModuleType) -> str:
     cause = str(error).strip().partition("\n")[0]
     return (
         f"the policy cannot be exported{place}: {type(error).__name__}: {cause}\n"
-        "A policy must compute with operations that ONNX has, and cannot branch on values or on the size of the batch. "
-        "Rewrite that part in the run's script.py, with torch.where in place of an `if`."
+        "A policy must compute in torch, with operations that ONNX has, and cannot branch on values or on the size of "
+        "the batch. Rewrite that part in the run's script.py, with torch.where in place of an `if`."
     )
 
 
-def build_model(script: ModuleType, policy: Policy, recording: Recording) -> bytes:
-    examples = as_inputs(recording.observations(np.zeros(EXAMPLE_ROWS, int)))
+def build_model(script: ModuleType, policy: nn.Module, recording: Recording) -> bytes:
+    module, examples = Graph(policy), recording.inputs(np.zeros(EXAMPLE_ROWS, int))
+    if module.memory_size:
+        examples[MEMORY] = np.zeros((EXAMPLE_ROWS, module.memory_size), np.float32)
+    inputs, batch = [torch.tensor(array) for array in examples.values()], torch.export.Dim("batch")
     try:
-        module = PolicyModule(script, policy, recording)
-        if module.memory.size:
-            examples[MEMORY] = np.zeros((EXAMPLE_ROWS, module.memory.size), np.float32)
-        inputs = [torch.tensor(array) for array in examples.values()]
-        batch = torch.export.Dim("batch")
-        with quietly(), torch.no_grad():
+        with quietly(), mock.patch.dict(vars(script), len=symbolic_len):
             # Not left to torch.onnx, which on failure would settle for a fixed size of batch.
             traced = torch.export.export(module, (inputs,), dynamic_shapes=([{0: batch}] * len(inputs),), strict=False)
             program = torch.onnx.export(traced, dynamo=True, opset_version=OPSET, optimize=True, verbose=False)
     except Exception as error:
         raise ToolError(explain(error, script)) from error
     assert program is not None
-    tidy(program.model, list(examples))
-    return ir.to_proto(program.model).SerializeToString()
-
-
-def tidy(model: ir.Model, input_names: list[str]) -> None:
-    """Name the inputs and the outputs. An entry that the policy never reads stays, so a whole observation fits."""
-    graph = model.graph
-    for value, name in [*zip(graph.inputs, input_names, strict=True), *zip(graph.outputs, [ACTIONS, NEXT_MEMORY])]:
-        value.name = name
+    model = program.model
+    for value, name in [
+        *zip(model.graph.inputs, examples),
+        *zip(model.graph.outputs, [*recording.actions, NEXT_MEMORY]),
+    ]:
         assert value.shape is not None
-        value.shape = ir.Shape(["batch", *value.shape[1:]])
+        value.name, value.shape = name, ir.Shape(["batch", *value.shape[1:]])
     NameFixPass()(model)  # a key may be the name of a value inside
     ClearMetadataAndDocStringPass()(model)  # tracebacks, with the paths of this machine
+    model.ir_version = IR_VERSION
+    return ir.to_proto(model).SerializeToString()

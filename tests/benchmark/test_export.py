@@ -4,8 +4,8 @@ import importlib
 import importlib.util
 import json
 import os
+import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import export_envs
@@ -19,15 +19,15 @@ from variants import NAMES, settings_for
 from benchmark.common.cli import ToolError
 from benchmark.common.scripts import load_script
 from benchmark.export import __main__ as export
-from benchmark.export.closures import networks
-from benchmark.export.observations import as_inputs, without
+from benchmark.export.recording import name_parts
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 pytestmark = pytest.mark.xdist_group("export")  # so that the exporter is imported once
 slow, long = pytest.mark.slow, pytest.mark.long
 ENV_ID = "export_envs:Sampled-v0"
-RELEASES = ROOT / "tests" / "repo" / "releases"
-MEANS = "means = self.actor(self.normalise(obs))"  # in ppo_continuous.py's `act`
+LAST_LINE = (
+    "        return self.spaces.to_bounds(actions, torch)"  # the last line of ppo_continuous.py's Policy.forward
+)
 
 
 def train(script, kind, run_dir="run", **overrides):
@@ -48,12 +48,13 @@ def train(script, kind, run_dir="run", **overrides):
 
 def level_the_actions(script, run, kind):
     """Random images look alike to an untrained network, so one action would win on all of them."""
-    policy, outputs = script.load_policy(run), []
-    [agent] = networks(policy)
+    module, outputs = script.load_module(run), []
+    agent, memory = module.agent, [torch.zeros(40, module.memory_size)] if hasattr(module, "memory_size") else []
     *_, bias = (name for name in agent.state_dict() if name.startswith(("actor", "advantages")) and "bias" in name)
     agent.get_submodule(bias.removesuffix(".bias")).register_forward_hook(lambda *call: outputs.append(call[-1]))
     for step in range(3):
-        policy(samples(kind, 40, step))
+        played = module({"obs": torch.from_numpy(samples(kind, 40, step))}, *memory)
+        memory = memory and [played[1]]
     saved = torch.load(run / "checkpoint.pt", weights_only=True)
     saved["agent"][bias] -= outputs[-1].flatten(end_dim=-2).mean(0)
     torch.save(saved, run / "checkpoint.pt")
@@ -88,28 +89,34 @@ def samples(kind, rows, seed=0):
     return space.sample()
 
 
-def assert_acts_alike(session, saved, kind, script=None, hidden=()):
+def inputs_for(session, obs):
+    """By the names that the manual gives."""
+    arrays = name_parts(obs, "obs")
+    names = [entry.name for entry in session.get_inputs() if entry.name != "memory"]
+    return {name: arrays[name if name in arrays else f"obs.{name}"] for name in names}
+
+
+def assert_acts_alike(session, saved, kind, script=None):
     """On observations that the tool has not seen, and for three steps, so that a memory matters. Returns actions."""
-    script = script or load_script(saved / "script.py")
-    shapes = signature(session.get_inputs())
+    script, shapes = script or load_script(saved / "script.py"), signature(session.get_inputs())
+    policy, spaces = script.load_policy(saved), name_parts(export_envs.SPACES[kind][1], "actions")
     for rows in (1, 2, 40):
-        policy = script.load_policy(saved)
-        memory = {"memory": np.zeros((rows, shapes["memory"][2]), np.float32)} if "memory" in shapes else {}
+        memory = [np.zeros((rows, shapes["memory"][2]), np.float32)] if "memory" in shapes else []
         for step in range(3):
             obs = samples(kind, rows, step)
-            actions, *next_memory = session.run(None, as_inputs(without(obs, hidden)) | memory)
-            memory = dict(zip(memory, next_memory))
-            expected = policy(obs)
-            assert (actions.dtype, actions.shape) == (expected.dtype, expected.shape)
-            assert all(export_envs.SPACES[kind][1].contains(np.array(action)) for action in actions)
-            if actions.dtype.kind == "f":
-                space = export_envs.SPACES[kind][1]
-                tolerance = max(1e-5, np.finfo(actions.dtype).eps) * np.minimum(space.high - space.low, 10)
+            outputs = session.run(None, inputs_for(session, obs) | {"memory": x for x in memory})
+            memory = memory and [outputs.pop()]
+            wanted = name_parts(policy(obs, np.full(rows, step == 0)), "actions")
+            for actions, (name, expected) in zip(outputs, wanted.items(), strict=True):
+                assert (actions.dtype, actions.shape) == (expected.dtype, expected.shape)
+                space, tolerance = spaces.get(name), 0
+                assert space is None or all(space.contains(np.array(action)) for action in actions)
+                if actions.dtype.kind == "f":
+                    width = 1 if space is None else np.minimum(space.high - space.low, 10)
+                    tolerance = max(1e-5, np.finfo(actions.dtype).eps) * width
                 assert (np.abs(actions - expected) <= tolerance).all()
-            else:
-                assert (actions == expected).all()
-    assert len(np.unique(actions, axis=0)) > 1  # or any constant would pass
-    return actions
+    assert len(np.unique(outputs[0], axis=0)) > 1  # or any constant would pass
+    return outputs[0]
 
 
 @pytest.fixture(scope="module")
@@ -125,23 +132,24 @@ def run(trained):
 # ---- every script and every space ----
 
 CASES = [
-    pytest.param("a2c_continuous", "far", marks=slow),
+    pytest.param("a2c_continuous", "far", marks=long),
+    pytest.param("acer_continuous", "vector", marks=slow),
+    pytest.param("acktr_continuous", "floats", marks=long),
+    pytest.param("appo_atari", "grey", marks=long),
     pytest.param("avg_ppo_continuous", "scalar", marks=slow),
     pytest.param("ddpg_continuous", "tiny", marks=slow),
-    pytest.param("sac_continuous", "vector", marks=slow),
-    pytest.param("sac_her", "goals", marks=slow),
-    pytest.param("ppo_discrete", "tuple", marks=slow),
-    pytest.param("ppo_discrete", "cell", marks=slow),
-    pytest.param("ppo_atari", "colour_stack", marks=slow),
-    pytest.param("ppo_atari_multigpu", "stack", marks=slow),
-    pytest.param("appo_atari", "grey", marks=slow),
-    pytest.param("ga3c_atari", "large", marks=slow),
     pytest.param("dqn_atari", "colour", marks=slow),
     pytest.param("dqn_discrete", "masked", marks=slow),
-    pytest.param("acktr_continuous", "vector", marks=slow),
-    pytest.param("acer_continuous", "vector", marks=slow),
-    pytest.param("ppo_multimodal", "nested", marks=slow),
-    pytest.param("ppo_multimodal", "masked", marks=slow),
+    pytest.param("ga3c_atari", "large", marks=long),
+    pytest.param("ppo_atari", "colour_stack", marks=slow),
+    pytest.param("ppo_atari_multigpu", "stack", marks=long),
+    pytest.param("ppo_discrete", "cell", marks=long),
+    pytest.param("ppo_discrete", "joint", marks=slow),
+    pytest.param("ppo_discrete", "tuple", marks=slow),
+    pytest.param("ppo_multimodal", "masked", marks=long),
+    pytest.param("ppo_multimodal", "nested", marks=long),
+    pytest.param("sac_continuous", "vector", marks=slow),
+    pytest.param("sac_her", "goals", marks=long),
 ]
 
 
@@ -170,11 +178,12 @@ def test_nested_observations_have_an_input_for_each_entry(capsys):
     assert "input clock: tensor(double) [batch, 1]" in capsys.readouterr().out
     assert_acts_alike(session, run, "nested")
 
-    inputs = as_inputs(samples("nested", 1))
+    inputs = inputs_for(session, samples("nested", 1))
     early, late = (session.run(None, inputs | {"clock": np.array([[export_envs.FAR + x]])})[0] for x in (0.1, 0.9))
     assert abs(early - late).max() > 1e-3
 
     onnx.checker.check_model("policy.onnx", full_check=True)
+    assert onnx.load("policy.onnx").ir_version == 8  # onnxruntime 1.16 refuses one above 9
     assert {*os.listdir()} == {"run", "policy.onnx"}
     assert not [path for path in (Path.cwd(), ROOT) if bytes(path) in Path("policy.onnx").read_bytes()]
 
@@ -205,9 +214,22 @@ def test_what_only_the_critic_sees_is_no_input(script, kind, flags, inputs):
     run = train(script, kind, **flags)
     session = exported(run)
     assert signature(session.get_inputs()).keys() == inputs
-    assert_acts_alike(session, run, kind, hidden=flags["critic_only"])
+    assert_acts_alike(session, run, kind)
 
 
+@slow
+def test_a_dict_or_a_tuple_of_actions_has_an_output_for_each_part():
+    run = train("ppo_multimodal", "mixed")
+    session = exported(run)
+    assert signature(session.get_outputs()) == {
+        "actions.0": ("int64", "batch"),
+        "actions.1.push": ("float", "batch", 1),
+        "actions.1.keys": ("int8", "batch", 2),
+    }
+    assert_acts_alike(session, run, "mixed")
+
+
+@slow
 def test_a_recurrent_policy_takes_and_returns_its_memory():
     run = train("ppo_atari_lstm", "colour", memory_size=8)
     session = exported(run)
@@ -223,7 +245,10 @@ def test_a_recurrent_policy_takes_and_returns_its_memory():
 @slow
 @pytest.mark.parametrize(
     ("script", "env_id", "kwargs"),
-    [("ppo_continuous", "gymnasium:Pendulum-v1", {}), ("ppo_atari_lstm", ENV_ID, {"kind": "grey"})],
+    [
+        ("ppo_continuous", "gymnasium:Pendulum-v1", {}),
+        pytest.param("ppo_atari_lstm", ENV_ID, {"kind": "grey"}, marks=long),
+    ],
 )
 def test_the_file_earns_the_same_return_without_torch_or_the_project(script, env_id, kwargs):
     script = importlib.import_module(f"algos.{script}")
@@ -243,74 +268,29 @@ def test_a_kept_policy_is_exported(run):
     assert abs(actions - script.load_policy(run)(samples("vector", 40, 2))).max() > 0.01
 
 
-# ---- forks and releases ----
+@slow
+def test_the_best_policy_of_eval_every_is_exported():
+    run = train("ppo_continuous", "vector", eval_every=128, eval_episodes=2)  # which adds noise to the latest only
+    script = load_script(run / "script.py")
+    actions = assert_acts_alike(exported(run, "--checkpoint", "best"), run / "checkpoints/best.pt", "vector", script)
+    assert abs(actions - script.load_policy(run)(samples("vector", 40, 2))).max() > 0.01
 
 
 @slow
-def test_a_fork_with_its_own_network_and_its_own_numpy_code():
+def test_a_fork_with_its_own_network_and_its_own_preprocessing():
     changes = {
-        "        self.value_norm = Normaliser()\n": "        self.value_norm = Normaliser()\n"
+        "        width = args.hidden_size or 64\n": "        width = args.hidden_size or 64\n"
         "        self.smooth = nn.Sequential(nn.Conv1d(1, 4, 3, padding=1), nn.GELU(), nn.Conv1d(4, 1, 1))\n",
-        "return self.obs_norm(obs).clamp(-MAX_OBS, MAX_OBS)": "x = self.obs_norm(obs).reshape(-1, obs.shape[-1])\n"
+        "return self.obs_norm(obs).clamp(-10, 10)": "x = self.obs_norm(obs).reshape(-1, obs.shape[-1])\n"
         "        return self.smooth(x.view(len(x), 1, -1)).reshape(obs.shape).detach()",
         # It ignores an entry, and takes the logarithm of the others.
-        "    rows = np.reshape(obs, (len(obs), -1))\n": "    rows = np.reshape(obs, (len(obs), -1))\n"
-        "    rows = np.sign(rows) * np.log1p(np.abs(rows))\n",
-        "flatten_obs(obs[key], entry, dtype)": 'flatten_obs(obs[key.replace("achieved", "desired")], entry, dtype)',
+        "entry.to_vector(arrays[entry.name], xp)": "xp.log1p(abs(entry.to_vector("
+        'arrays[entry.name.replace("achieved", "desired")], xp)))',
     }
-    run = train(fork("ppo_continuous", changes), "goals")
+    run = train(fork("ppo_continuous", changes), "goals", muon=False)
     session = exported(run)
     assert {*signature(session.get_inputs())} == {"observation", "achieved_goal", "desired_goal"}
     assert_acts_alike(session, run, "goals")
-
-
-@slow
-def test_a_memory_of_several_tensors_becomes_one(run):
-    filtered = """
-    state = {"sums": torch.zeros(2, 0, 1), "last": torch.zeros(0, 1)}
-
-    def smoothed(obs, episode_start=None):
-        nonlocal state
-        if len(state["last"]) != len(obs):
-            state = {"sums": torch.zeros(2, len(obs), 1), "last": torch.zeros(len(obs), 1)}
-        keep = ~torch.tensor(np.full(len(obs), False if episode_start is None else episode_start))[:, None]
-        now, sums, last = torch.from_numpy(policy(obs)), state["sums"] * keep, state["last"] * keep
-        state = {"sums": torch.stack([sums[0] + now, sums[1] - last]), "last": now}
-        return (sums[0] + 2 * sums[1] + now).tanh().numpy()
-
-    return one_or_many(smoothed, spaces)"""
-    edit(run / "script.py", {"    return one_or_many(policy, visible)": filtered})
-    session = exported(run)
-    assert signature(session.get_inputs())["memory"] == ("float", "batch", 3)
-    assert_acts_alike(session, run, "vector")
-
-
-def released_runs():
-    quick = ["ppo_continuous-dict", "ppo_discrete-masks", "ppo_atari_lstm"]
-    for archive in sorted(RELEASES.glob("*.tar.xz")):
-        with tarfile.open(archive) as tar:
-            for name in json.load(tar.extractfile(tar.next()))["runs"]:
-                yield pytest.param(
-                    archive, name, id=f"{archive.name[:7]}-{name}", marks=slow if name in quick else long
-                )
-
-
-@pytest.mark.parametrize(("archive", "name"), list(released_runs()))
-def test_a_released_run_gives_its_recorded_actions(archive, name, monkeypatch):
-    monkeypatch.syspath_prepend(RELEASES)
-    with tarfile.open(archive) as tar:
-        wanted = (member for member in tar if member.name.startswith((f"finished/{name}/", f"traces/{name}.")))
-        tar.extractall(members=wanted, filter="data")
-    session = exported(Path("finished", name))
-    shapes, trace = signature(session.get_inputs()), np.load(f"traces/{name}.npz")
-    memory = np.zeros((trace["starts"].shape[1], shapes.pop("memory")[2]), np.float32) if "memory" in shapes else None
-    for step, starts in enumerate(trace["starts"]):
-        inputs = {key: trace["obs" if key == "obs" else f"obs.{key}"][step] for key in shapes}
-        if memory is None:
-            [actions] = session.run(None, inputs)
-        else:
-            actions, memory = session.run(None, inputs | {"memory": memory * ~starts[:, None]})
-        np.testing.assert_allclose(actions, trace["actions"][step], atol=1e-4)
 
 
 # ---- refusals ----
@@ -326,25 +306,34 @@ def refusal(*words):
     return str(error.value)
 
 
-@pytest.mark.filterwarnings("ignore:Another version")
+def change_actions(run, line):
+    edit(run / "script.py", {LAST_LINE: f"        {line}\n{LAST_LINE}"})
+
+
+@slow
 def test_a_file_that_acts_differently_is_not_written(run):
-    edit(run / "script.py", {MEANS: f"{MEANS} + 0.1 * random.random()"})  # which tracing takes for a constant
+    change_actions(run, "actions = actions + 0.1 * random.random()")  # which tracing takes for a constant
     assert "does not act as load_policy does: the actions differ by at most" in refusal(run)
 
 
 @pytest.mark.parametrize(
     "line",
     [
-        "means = means if obs.sum() > 0 else -means",
-        pytest.param("means = means if len(obs) < 5 else -means", marks=slow),
-        pytest.param("means = torch.from_numpy(np.unwrap(means.detach().numpy()))", marks=slow),
+        "actions = actions if actions.sum() > 0 else -actions",
+        pytest.param("actions = actions if len(actions) < 5 else -actions", marks=slow),
+        pytest.param("actions = torch.from_numpy(np.unwrap(actions.numpy()))", marks=slow),
     ],
 )
 def test_code_that_cannot_be_traced_is_refused(run, line):
-    edit(run / "script.py", {MEANS: f"{MEANS}\n        {line}"})
+    change_actions(run, line)
     message = refusal(run)
     assert "cannot be exported" in message
-    assert "len(obs)" in line or f"of script.py, `{line}" in message
+    assert "len(actions)" in line or f"of script.py, `{line}" in message
+
+
+def test_the_check_plays_the_environment_of_evaluations(run):
+    edit(run / "config.json", {'"eval_env_kwargs": {}': '"eval_env_kwargs": {"kind": "far"}'})
+    assert re.search(r"was trained on .*shape=\[3\].* not on .*shape=\[2\]", refusal(run))
 
 
 def test_bad_runs_are_refused(run):
@@ -367,19 +356,7 @@ def test_an_old_torch_is_named(run, monkeypatch):
 
 
 @pytest.mark.parametrize("out", ["run/checkpoint.pt", "folder.onnx"])
-def test_only_an_onnx_file_is_written(out, capsys):
+def test_only_an_onnx_file_is_written(out):
     Path("folder.onnx").mkdir()
-    with pytest.raises(SystemExit, match="2"):
+    with pytest.raises(ToolError, match=r"must name a file that ends in \.onnx"):
         export.main(["run", "--out", out])
-    assert "must name a file that ends in .onnx" in capsys.readouterr().err
-
-
-def test_a_full_disk_leaves_the_old_file_whole(monkeypatch):
-    def fail(descriptor):
-        raise OSError("No space left on device")
-
-    export.write_whole(Path("new/policy.onnx"), b"old")
-    monkeypatch.setattr(os, "fsync", fail)
-    with pytest.raises(OSError, match="No space"):
-        export.write_whole(Path("new/policy.onnx"), b"new")
-    assert {path.name: path.read_bytes() for path in Path("new").iterdir()} == {"policy.onnx": b"old"}

@@ -6,9 +6,10 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from algos.ppo_continuous import Entry
 from benchmark.common.cli import ToolError
-from benchmark.export.observations import Recording, as_inputs
-from benchmark.export.resizing import resize_uint8
+from benchmark.export.recording import Recording
+from benchmark.export.substitutions import resize_uint8
 
 comparison = pytest.importorskip("benchmark.export.comparison")  # which needs the extra
 compare, schedule = comparison.compare, comparison.schedule
@@ -25,23 +26,26 @@ def test_resizing_gives_torchs_pixels_exactly(height, width, channels, size):
     assert torch.equal(resize_uint8(images, size, size), expected)
 
 
+def input_names(obs, *keys):
+    entries = [Entry(list(path), [], []) for path in keys]
+    return list(Recording(obs, None, {"actions.0": None}, entries).inputs(np.zeros(1, int)))
+
+
 def test_inputs_are_named_by_their_keys():
-    assert as_inputs(1) == {"obs": 1}
-    assert as_inputs((1, {"a": 2})) == {"obs.0": 1, "obs.1.a": 2}
-    assert as_inputs({"state": 1, "memory": 2, "a b/ü": (3,), 7: 4}) == {
-        "state": 1,
-        "obs.memory": 2,
-        "a b/ü.0": 3,
-        "7": 4,
-    }
+    x = np.zeros(1)
+    assert input_names(x, []) == ["obs"]
+    assert input_names((x, {"a": x}), [0], [1, "a"]) == ["obs.0", "obs.1.a"]
+    obs = {"state": x, "memory": x, "a b/ü": (x,), 7: x, "actions": (x,)}
+    names = input_names(obs, ["state"], ["memory"], ["a b/ü", 0], [7], ["actions", 0])
+    assert names == ["state", "obs.memory", "a b/ü.0", "7", "obs.actions.0"]
     with pytest.raises(ToolError, match=r"both be the input 'a\.b'"):
-        as_inputs({"a.b": 1, "a": {"b": 2}})
+        input_names({"a.b": x, "a": {"b": x}}, ["a.b"], ["a", "b"])
 
 
 @given(st.integers(1, 40), st.integers(1, 9))
 def test_batches_cover_the_recording_in_its_order(count, rows):
     starts = np.arange(count) % 5 == 0
-    steps, found = map(np.array, zip(*schedule(Recording(None, starts, None), rows)))
+    steps, found = map(np.array, zip(*schedule(starts, rows)))
     assert {*steps.flat} == {*range(count)}
     assert found[0].all() and (found[1:] == starts[steps[1:]]).all()
     assert (np.diff(steps, axis=0)[~found[1:]] == 1).all()
@@ -58,7 +62,7 @@ def test_continuous_actions_are_judged_by_their_own_range(centre, width):
 
 def test_discrete_actions_may_differ_only_as_rarely_as_ties():
     expected = np.zeros(200, int)
-    assert compare(1 * (np.arange(200) < 2), expected, expected) == (True, "2 of 200 actions differ")
-    assert compare(1 * (np.arange(200) < 3), expected, expected) == (False, "3 of 200 actions differ")
+    assert compare(1 * (np.arange(200) < 2), expected, expected) == (True, "differ in 2 of 200 steps")
+    assert compare(1 * (np.arange(200) < 3), expected, expected) == (False, "differ in 3 of 200 steps")
     assert not compare(expected.astype(np.int32), expected, expected)[0]
     assert not compare(expected[:, None], expected, expected)[0]

@@ -44,6 +44,9 @@ SPACES = {
         ),
         TORQUE,
     ),
+    "joint": (Dict(action_mask=MultiBinary([2, 3]), dials=VECTOR), MultiDiscrete([2, 3])),
+    "floats": (VECTOR, Dict(arm=Box(-1, 1, (2,)), grip=Box(0, 1, (), np.float64))),
+    "mixed": (VECTOR, Tuple([Discrete(3, start=4), Dict(push=TORQUE, keys=MultiBinary(2))])),
     "stack": (image(4, 42, 42), Discrete(4)),
     "large": (image(4, 84, 84), Discrete(4)),
     "colour": (image(60, 100, 3), Discrete(3, start=2)),
@@ -60,7 +63,7 @@ class Sampled(gym.Env):
         self.observation_space.seed(int(self.np_random.integers(2**31)))
         obs = self.observation_space.sample()
         if isinstance(obs, dict) and "action_mask" in obs:
-            obs["action_mask"][self.np_random.integers(4)] = 1
+            obs["action_mask"].flat[self.np_random.integers(4)] = 1
         return obs
 
     def reset(self, *, seed=None, options=None):
@@ -72,7 +75,10 @@ class Sampled(gym.Env):
         self.steps += 1
         obs = self.observe()
         has_goals = isinstance(obs, dict) and "desired_goal" in obs
-        reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {}) if has_goals else np.sum(action)
+        total = (
+            gym.spaces.flatten(self.action_space, action).sum() if self.action_space.shape is None else np.sum(action)
+        )
+        reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], {}) if has_goals else total
         return obs, float(reward), False, self.steps == EPISODE_STEPS, {}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
