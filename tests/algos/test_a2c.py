@@ -17,7 +17,8 @@ def learn(name, env_kwargs=None, **overrides):
 
 
 def values(run_dir, *observations):
-    return load_agent(run_dir, a2c).value(torch.tensor(observations, dtype=torch.float32)[:, None]).tolist()
+    agent, obs = load_agent(run_dir, a2c), torch.tensor(observations, dtype=torch.float32)[:, None]
+    return agent.value_norm.inverse(agent.critic(agent.normalise(obs))).flatten().tolist()
 
 
 def test_the_gradient_is_the_policy_gradient():
@@ -36,36 +37,41 @@ def test_the_gradient_is_the_policy_gradient():
     ("ending", "lam", "expected"),
     [("terminated", 0, [6, 11, 1, 6]), ("truncated", 0, [6, 11, 16, 6]), ("truncated", 1, [5.5, 9, 16, 6])],
 )
-def test_targets_by_hand(ending, lam, expected, monkeypatch):
+def test_targets_by_hand(ending, lam, expected):
     """Step t is worth 10 t and pays 1, and gamma is 0.5. An episode has three steps, and the unroll four."""
-    seen, loss = [], a2c.actor_loss
-    monkeypatch.setattr(a2c.Agent, "value", lambda _, obs: 10 * obs[..., 0])
-    monkeypatch.setattr(
-        a2c, "actor_loss", lambda *inputs: seen.append(inputs[0].value_norm.inverse(inputs[1].returns)) or loss(*inputs)
-    )
-    learn("Steps-v0", dict(length=3, ending=ending), gamma=0.5, gae_lambda=lam, num_envs=1, total_timesteps=1)
-    assert [returns.tolist() for returns in seen] == [pytest.approx(expected)]
+    args = toy_args("Steps-v0", dict(length=3, ending=ending), a2c, gamma=0.5, gae_lambda=lam, num_envs=1, num_steps=4)
+    spaces = a2c.read_spaces(args)
+    agent = a2c.Agent(args, spaces)
+    agent.critic.forward = lambda obs: 10 * obs
+    agent.value_norm.var.fill_(1)  # so that the critic's outputs are the values
+    run = a2c.Run(args, spaces, torch.device("cpu"), {"agent": agent})
+    with run.open_envs(args) as envs:
+        batch = a2c.estimate(agent, a2c.collect(agent, envs, run, torch.zeros(4, 1, 1)), args)
+    assert agent.value_norm.inverse(batch.returns).tolist() == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_time_limit_is_bootstrapped():
     settings = dict(gamma=0.9, num_envs=2, num_steps=5, total_timesteps=5000, learning_rate=0.02)
     assert values(learn("Steps-v0", dict(ending="truncated", clock=False), **settings), 0) == pytest.approx([10], 0.02)
 
 
+@pytest.mark.slow
 def test_last_step_of_an_unroll_is_kept():
     run = learn("Steps-v0", dict(rewards="last"), gamma=0.9, num_steps=5)
     assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0.6561, 0.729, 0.81, 0.9, 1], abs=0.02)
 
 
-@pytest.mark.parametrize("num_steps", [1, 6])
+@pytest.mark.parametrize("num_steps", [pytest.param(1, marks=pytest.mark.slow), 6])
 def test_filler_steps_are_neither_trained_on_nor_counted(num_steps):
     """Episodes last 2 or 3 steps. At step 2 one reward is left; a filler step, worth 0, would also show 2."""
-    run = learn("Vector-v0", num_envs=2, num_steps=num_steps, gamma=0.5, total_timesteps=400 * num_steps)
+    run = learn("Vector-v0", num_envs=2, num_steps=num_steps, gamma=0.5, total_timesteps=400 + 100 * num_steps)
     agent = load_agent(run, a2c)
     assert values(run, 2) == pytest.approx([1], abs=0.05)
     assert agent.obs_norm.count == agent.value_norm.count == result(run)["global_step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task", [dict(best=[11.5, 0]), dict(low=[-math.inf], high=[math.inf], best=[1.5])], ids=["off-centre", "infinite"]
 )
@@ -73,6 +79,7 @@ def test_learns_the_best_action_within_any_bounds(task):
     assert a2c.load_policy(learn("Target-v0", task))(np.zeros((1, 1)))[0] == pytest.approx(task["best"], abs=0.15)
 
 
+@pytest.mark.slow
 def test_saved_policy_has_its_normaliser():
     policy = a2c.load_policy(learn("Offset-v0"))
     assert policy(np.array([[999.2], [1000.8]]))[:, 0] == pytest.approx([-0.4, 0.4], abs=0.1)
@@ -94,7 +101,7 @@ def test_resumes_with_its_schedule_and_one_step_for_each_batch(monkeypatch):
 
 
 @pytest.mark.learning
-@pytest.mark.slow
+@pytest.mark.long
 def test_defaults_learn_halfcheetah():
     """Standing still scores 0."""
     run = a2c.train(a2c.Args(total_timesteps=256_000, cuda=False, num_threads=1, eval_episodes=0))

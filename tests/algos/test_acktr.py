@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import toy_envs
+from gymnasium.spaces import Box
 from helpers import ROOT, checkpoint, load_agent, result, rows, toy_args, unfinished
 from hypothesis import given
 from hypothesis import strategies as st
@@ -43,10 +45,11 @@ def test_the_step_is_the_exact_natural_gradient_of_a_linear_gaussian(seed, input
     target = torch.randn(len(x), outputs)
     gradient = flat(gradients((layer(x) - target).square().mean(), layer).values())
 
-    optimizer = acktr.KFAC(layer, lambda x: Enumerated(layer(x), std), acktr.Args(damping=1e-3, learning_rate=0.1))
+    optimizer = acktr.KFAC(layer, lambda x: Enumerated(layer(x), std), 1e9, acktr.Args(damping=1e-3, learning_rate=0.1))
     before = flat(layer.parameters()).detach()
     optimizer.estimate_curvature(x)
-    outcome = optimizer.minimise((layer(x) - target).square().mean(), x, max_kl=1e9)
+    (layer(x) - target).square().mean().backward()
+    outcome = optimizer.step()
     step = -0.1 * torch.linalg.solve(fisher + 1e-3 * torch.eye(len(fisher)).double(), gradient)
     torch.testing.assert_close(flat(layer.parameters()) - before, step)
     assert outcome == {"step_size": 0.1, "kl": pytest.approx(float(step @ fisher @ step / 2))}
@@ -56,7 +59,7 @@ def test_the_noise_gets_its_fisher_information_of_two():
     torch.manual_seed(0)
     args = toy_args("Target-v0", script=acktr, curvature_decay=0.99)
     agent = acktr.Agent(args, acktr.read_spaces(args))
-    optimizer = acktr.KFAC(nn.ParameterList([agent.log_std]), agent.action_distribution, args)
+    optimizer = acktr.KFAC(nn.ParameterList([agent.log_std]), agent.action_distribution, 0.01, args)
     for _ in range(400):
         optimizer.estimate_curvature(torch.zeros(32, 1))
     assert optimizer.state[agent.log_std]["diagonal"].tolist() == pytest.approx([2, 2], abs=0.6)
@@ -64,12 +67,13 @@ def test_the_noise_gets_its_fisher_information_of_two():
 
 @pytest.mark.parametrize("bound", [0.001, 0.02])
 def test_the_measured_kl_stays_near_the_bound(bound, monkeypatch):
-    measured, minimise = [], acktr.KFAC.minimise
+    measured, step = [], acktr.KFAC.step
 
-    def spy(optimizer, loss, inputs, max_kl):
+    def spy(optimizer):
+        inputs = optimizer.inputs
         with torch.no_grad():
             before = optimizer.distribution(inputs)
-        outcome = minimise(optimizer, loss, inputs, max_kl)
+        outcome = step(optimizer)
         after = optimizer.distribution(inputs)
         if after.loc.shape[-1] > 1:  # the actor
             ratio = (before.scale / after.scale) ** 2
@@ -77,7 +81,7 @@ def test_the_measured_kl_stays_near_the_bound(bound, monkeypatch):
             measured.append(kl.sum(-1).mean().item())
         return outcome
 
-    monkeypatch.setattr(acktr.KFAC, "minimise", spy)
+    monkeypatch.setattr(acktr.KFAC, "step", spy)
     settings = dict(desired_kl=bound, anneal_lr=False, total_timesteps=1280, eval_episodes=0)
     run = acktr.train(toy_args(script=acktr, env_id="HalfCheetah-v4", **settings))
     assert measured == pytest.approx([bound] * 20, rel=0.11)
@@ -90,17 +94,18 @@ def test_a_singular_factor_gives_a_finite_step_that_lowers_the_loss(kind):
     column = {"zero": torch.zeros(64, 1), "constant": torch.full((64, 1), 7.0), "duplicated": torch.randn(64, 1)}[kind]
     x = column.expand(-1, 40)
     network = nn.Sequential(nn.Linear(40, 16), nn.ReLU(inplace=True), nn.Linear(16, 1))
-    optimizer = acktr.KFAC(network, lambda x: Normal(network(x), 1.0), acktr.Args(momentum=0, learning_rate=0.2))
+    optimizer = acktr.KFAC(network, lambda x: Normal(network(x), 1.0), 0.5, acktr.Args(momentum=0, learning_rate=0.2))
     for _ in range(40):
         optimizer.estimate_curvature(x)
-        optimizer.minimise((network(x) - 1).square().mean() / 2, x, max_kl=0.5)
+        ((network(x) - 1).square().mean() / 2).backward()
+        optimizer.step()
     assert (network(x) - 1).square().mean() < 0.01
 
 
 def test_a_forks_new_layer_is_preconditioned():
-    old = "            linear(width, spaces.action_size, gain=0.01),"
+    old = "nn.Tanh(), last)"
     source = (ROOT / "algos/acktr_continuous.py").read_text()
-    Path("fork.py").write_text(source.replace(old, "            linear(width, 7), linear(7, width),\n" + old))
+    Path("fork.py").write_text(source.replace(old, "linear(width, 7), linear(7, width), " + old))
     fork = load_script(Path("fork.py"))
     state = checkpoint(fork.train(toy_args("Target-v0", script=fork)))["optimizer"]["state"]
     factors = [(len(entry["A"]), len(entry["S"])) for entry in state.values() if "A" in entry]
@@ -115,15 +120,25 @@ def test_a_resumed_run_keeps_its_curvature(monkeypatch):
         assert torch.equal(before[name]["state"][0]["A"], after[name]["state"][0]["A"])
 
 
+def test_observations_too_wide_for_a_factor_are_refused_before_it_is_made(monkeypatch):
+    monkeypatch.setattr(toy_envs.Steps, "observation_space", Box(-1, 1, (100_000,)))
+    with pytest.raises(acktr.UsageError, match=r"at most 4,096 inputs or actions, not 100,000\. Use ppo_continuous"):
+        acktr.train(toy_args(script=acktr))
+    with pytest.raises(acktr.UsageError, match="--hidden-size"):
+        acktr.Args(hidden_size=16_384)
+
+
 def learn(name, env_kwargs=None, **overrides):
     settings = dict(num_envs=8, num_steps=8, total_timesteps=4000, init_noise=0.5, hidden_size=16)
     return acktr.train(toy_args(name, env_kwargs, acktr, **settings | overrides))
 
 
 def values(run_dir, *observations):
-    return load_agent(run_dir, acktr).value(torch.tensor(observations, dtype=torch.float32)[:, None]).tolist()
+    agent, obs = load_agent(run_dir, acktr), torch.tensor(observations, dtype=torch.float32)[:, None]
+    return agent.value_norm.inverse(agent.critic(agent.normalise(obs))).flatten().tolist()
 
 
+@pytest.mark.slow
 def test_time_limit_is_bootstrapped():
     run = learn(
         "Steps-v0", dict(ending="truncated", clock=False), gamma=0.9, num_envs=2, num_steps=5, total_timesteps=2000
@@ -131,11 +146,13 @@ def test_time_limit_is_bootstrapped():
     assert values(run, 0) == pytest.approx([10], 0.03)
 
 
+@pytest.mark.slow
 def test_last_step_of_an_unroll_is_kept():
     run = learn("Steps-v0", dict(rewards="last"), gamma=0.9, num_steps=5)
     assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0.6561, 0.729, 0.81, 0.9, 1], abs=0.02)
 
 
+@pytest.mark.slow
 def test_filler_steps_are_neither_trained_on_nor_counted():
     run = learn("Vector-v0", num_envs=2, num_steps=6, gamma=0.5, total_timesteps=1200)
     assert values(run, 2) == pytest.approx([1], abs=0.05)
@@ -147,7 +164,7 @@ def test_learns_the_best_action_within_bounds_that_are_off_centre():
 
 
 @pytest.mark.learning
-@pytest.mark.slow
+@pytest.mark.long
 def test_defaults_learn_halfcheetah():
     """Standing still scores 0."""
     run = acktr.train(acktr.Args(total_timesteps=200_000, cuda=False, num_threads=1, eval_episodes=0))

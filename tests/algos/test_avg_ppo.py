@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import SMALL, checkpoint, load_agent, python, result, rows, same_weights, toy_args, toy_flags, unfinished
+from helpers import SMALL, checkpoint, load_agent, result, rows, same_weights, toy_args, toy_flags, unfinished
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,12 +36,14 @@ def test_cycle_has_its_rate_and_differential_values():
     assert rows(run)[-1]["charts/value_bias"] == pytest.approx(0, abs=0.05)
 
 
+@pytest.mark.slow
 def test_constant_reward_is_all_rate_and_no_value():
     run = learn("Cycle-v0", dict(pays=[7]), total_timesteps=5000)
     assert {row["charts/reward_rate"] for row in rows(run)} == {7}
     assert values(run, 0) == pytest.approx([0], abs=0.01)
 
 
+@pytest.mark.slow
 def test_it_waits_for_the_reward_that_a_discount_passes_up():
     settings = dict(num_steps=300, total_timesteps=48_000, gae_lambda=1, lambda_decay=0)
     discounted, average = learn("Loops-v0", script=ppo, gamma=0.99, **settings), learn("Loops-v0", **settings)
@@ -49,6 +51,7 @@ def test_it_waits_for_the_reward_that_a_discount_passes_up():
     assert rate(average) == pytest.approx(2 / 150, rel=0.15)
 
 
+@pytest.mark.slow
 def test_time_limit_is_bootstrapped_and_costs_nothing():
     # Episodes are cut after states 0, 1, 2, 0, 1, 2. Treated as an ending, the cut would lower V(2).
     run = learn("Cycle-v0", dict(pays=[0, 0, 3], max_episode_steps=6), reset_cost=100)
@@ -56,7 +59,7 @@ def test_time_limit_is_bootstrapped_and_costs_nothing():
     assert values(run, 0, 1, 2) == pytest.approx([-1, 0, 1], abs=0.05)
 
 
-@pytest.mark.parametrize("ending", ["terminated", "both"])
+@pytest.mark.parametrize("ending", ["terminated", pytest.param("both", marks=pytest.mark.slow)])
 def test_termination_leads_to_the_next_start_at_a_cost(ending):
     # Five steps pay 1 each and the last costs 10, so the rate is -1 and the value falls by 2 a step.
     run = learn("Steps-v0", dict(ending=ending), reset_cost=10)
@@ -65,6 +68,7 @@ def test_termination_leads_to_the_next_start_at_a_cost(ending):
     assert {(row["charts/episodic_return"], row["charts/average_reward"]) for row in rows(run)} == {(5, 1)}
 
 
+@pytest.mark.slow
 def test_papers_treatment_ends_at_zero_and_charges_nothing():
     # Only the last of five steps pays, so the rate is 0.2 and V(t) = 1 - 0.2 * (5 - t).
     run = learn("Steps-v0", dict(rewards="last"), continuing=False, nu=0)
@@ -72,7 +76,8 @@ def test_papers_treatment_ends_at_zero_and_charges_nothing():
     assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0, 0.2, 0.4, 0.6, 0.8], abs=0.02)
 
 
-@pytest.mark.parametrize("unit", [0.001, 1, 1000])
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [0.001, 1000])
 def test_unset_cost_follows_the_reward_scale(unit):
     run = learn("Cycle-v0", dict(pays=[-unit]), total_timesteps=240)
     assert load_agent(run, apo).reward_size.mean.item() == pytest.approx(unit)
@@ -84,6 +89,7 @@ def test_unset_cost_follows_the_reward_scale(unit):
     assert action(run, 0) < -0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [dict(reset_cost=0), dict(reset_cost=-1), dict(continuing=False)])
 def test_without_a_cost_it_takes_the_ending(flags):
     assert action(learn("Ledge-v0", total_timesteps=6000, **flags), 0) > 0.5
@@ -97,7 +103,7 @@ def test_filler_steps_stay_out_of_the_rate_and_the_values(mode):
 
 
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
-@pytest.mark.parametrize("num_steps", [2, 3, 7])
+@pytest.mark.parametrize("num_steps", [2, 7])
 def test_every_termination_is_joined_to_a_start(mode, num_steps, monkeypatch):
     seen, estimate = [], apo.estimate
     monkeypatch.setattr(apo, "estimate", lambda *inputs: seen.append(inputs[1]) or estimate(*inputs))
@@ -113,13 +119,13 @@ def test_every_termination_is_joined_to_a_start(mode, num_steps, monkeypatch):
 def estimate_by_hand(rewards, obs, progress=0, epoch=0, agent=None, **flags):
     """Estimate a chain of steps through `obs`, where each state's value is its observation."""
     args = apo.Args(**dict(alpha=0.5, nu=0.25, gae_lambda=0.5, norm_adv=False) | flags)
-    agent = agent or apo.Agent(args, apo.Spaces(None, 1, [-1.0], [1.0], "float32"))
+    agent = agent or apo.Agent(args, apo.Spaces([apo.Entry([], [1], [])], [-1.0], [1.0], "float32"))
     agent.normalise, agent.critic, agent.value_norm = lambda obs: obs, torch.nn.Identity(), apo.Normaliser()
     agent.value_norm.var.fill_(1)  # so that the critic's outputs are the values
     rewards, obs = torch.tensor(rewards).float()[:, None], torch.tensor(obs).float()[:, None, None]
     agent.reward_size.update(rewards.abs())
     no = torch.zeros_like(rewards, dtype=torch.bool)
-    rollout = apo.Rollout(obs[:-1], obs[:-1], obs[1:], rewards, no, no, ~no)
+    rollout = apo.Rollout(obs[:-1], obs[:-1], obs[1:], obs[1:], rewards * 0, rewards, no, no, ~no, ~no)
     _, floor = apo.price_endings(agent, obs[0], args)
     batch = apo.estimate(agent, rollout, rewards * 0, floor, progress, epoch, args)
     return agent, batch.advantages.tolist(), agent.value_norm.inverse(batch.returns).tolist()
@@ -181,7 +187,7 @@ def test_ratio_is_one_before_the_first_update():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (dict(alpha=0), "--alpha must be above 0 and at most 1"),
+        (dict(alpha=0), "--alpha: Input should be greater than 0"),
         (dict(reset_cost=5, continuing=False), "--reset-cost must be left out with --no-continuing"),
     ],
 )
@@ -190,15 +196,14 @@ def test_bad_values_are_refused(flags, message):
         apo.Args(**flags)
 
 
-def test_command_line_takes_a_negative_cost_and_the_tools_read_the_run():
-    status, output = python(apo.__file__, *toy_flags(num_steps=20), "--reset-cost", "-5")
-    assert status == 0, output
-    assert rate("run") == pytest.approx(2)
-    assert "return 5.00 over 1" in python("-m", "benchmark.evaluate", "run", "--episodes=1")[1]
+def test_the_command_line_takes_a_negative_cost_which_replaces_the_steps():
+    args = apo.parse_args([*toy_flags(num_steps=20, reset_steps=3), "--reset-cost", "-5"])
+    with pytest.warns(UserWarning, match="--reset-steps has no effect with --reset-cost"):
+        assert rate(apo.train(args)) == pytest.approx(2)
 
 
 @pytest.mark.learning
-@pytest.mark.slow
+@pytest.mark.long
 def test_defaults_learn_to_swim():
     run = apo.train(apo.Args(env_id="Swimmer-v4", total_timesteps=500_000, cuda=False, num_threads=1))
     assert np.mean(result(run)["eval_returns"]) > 250

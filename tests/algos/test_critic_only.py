@@ -8,11 +8,11 @@ import pytest
 import torch
 from export_envs import FAR, SPACES
 from helpers import load_agent, result, toy_args
-from variants import each, has_flag
+from variants import each
 
 from algos import ppo_multimodal
 
-pytestmark = each("train", where=lambda script: has_flag(script, "critic_only"))
+pytestmark = each("ppo_continuous", "ppo_multimodal", slow=["avg_ppo_continuous"])
 
 
 def nested(script, *hidden, **overrides):
@@ -22,7 +22,7 @@ def nested(script, *hidden, **overrides):
 
 def test_the_loaded_policy_runs_without_the_hidden_entries(script, capsys):
     run = script.train(nested(script, "actions", "arm.joints", eval_episodes=1))
-    assert 'actor sees ["clock", "linear", "arm.touch"]' in capsys.readouterr().out
+    assert "actor sees ['clock', 'linear', 'arm.touch']" in capsys.readouterr().out
     assert len(json.loads((run / "config.json").read_text())["critic_sees"]) == 6
     policy, whole = script.load_policy(run), SPACES["nested"][0].sample() | {"clock": np.array([FAR + 0.1])}
     visible = copy.deepcopy(whole)
@@ -31,7 +31,7 @@ def test_the_loaded_policy_runs_without_the_hidden_entries(script, capsys):
     assert np.array_equal(action, policy(whole))
     assert not np.array_equal(action, policy(visible | {"clock": np.array([FAR + 0.9])}))
     del visible["linear"]
-    with pytest.raises(script.UsageError, match="must have the entries"):
+    with pytest.raises(script.UsageError, match="must have the entry linear"):
         policy(visible)
 
 
@@ -41,17 +41,17 @@ def test_the_critic_sees_a_hidden_entry_and_the_actor_cannot_use_it(script):
     run = script.train(toy_args("Cue-v0", script=script, **settings))
     agent, cues, rest = load_agent(run, script), torch.eye(3), torch.zeros(3, 5)
     if script is ppo_multimodal:
-        means, values, _ = agent([rest[:, None, :4], rest[:, None, 4:], cues[:, None]], None, None)
+        policy, values, _ = agent([rest[:, None, :4], rest[:, None, 4:], cues[:, None]], None, None)
     else:
-        obs = torch.cat([cues, rest], 1)
-        means, values = agent.act(obs, torch.zeros(3, 1)), agent.critic(agent.normalise(obs))
-    assert (means.max() - means.min()) < 1e-6 and np.mean(result(run)["eval_returns"]) < -0.1
+        obs = agent.normalise(torch.cat([cues, rest], 1))
+        policy, values = agent.policy(obs), agent.critic(obs)
+    assert (policy.mean.max() - policy.mean.min()) < 1e-6 and np.mean(result(run)["eval_returns"]) < -0.1
     assert values.flatten().argmax() == 1
 
 
 def test_without_the_flag_a_run_says_that_the_actor_sees_everything(script, capsys):
     script.train(toy_args("Cue-v0", script=script, total_timesteps=64, eval_episodes=0))
-    assert 'actor sees ["cue", "more.grid", "more.scalar"]' in capsys.readouterr().out
+    assert "actor sees ['cue', 'more.grid', 'more.scalar']" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,6 @@ def test_a_plain_vector_has_no_entries(script):
 def test_a_source_that_hid_another_entry_of_the_same_size_is_refused(script):
     settings = dict(env_kwargs={"kind": "goals"}, env_id="export_envs:Sampled-v0", total_timesteps=64, script=script)
     source = script.train(toy_args(critic_only=["achieved_goal"], **settings))
-    cause = "changes the spaces" if script is ppo_multimodal else "--critic-only was"
+    cause = "was trained on" if script is ppo_multimodal else "--critic-only was"
     with pytest.raises(script.UsageError, match=cause):
         script.train(toy_args(critic_only=["desired_goal"], init_from=source, **settings))

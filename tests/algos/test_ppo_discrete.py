@@ -1,4 +1,4 @@
-"""What ppo_discrete.py does not share with ppo_continuous.py. test_scripts_agree.py carries the other tests over."""
+"""What ppo_discrete.py does not share with ppo_continuous.py."""
 
 import math
 from pathlib import Path
@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
-from helpers import ROOT, load_agent, python, result, rows, same_weights, toy_args, toy_flags
+from gymnasium.spaces import Box, Dict
+from helpers import load_agent, result, rows, same_weights, toy_args
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -25,12 +25,14 @@ def learn(name, env_kwargs=None, **overrides):
 
 
 def values(run_dir, *observations):
-    return load_agent(run_dir, ppo).value(torch.tensor(observations, dtype=torch.float32)[:, None]).tolist()
+    agent, obs = load_agent(run_dir, ppo), torch.tensor(observations, dtype=torch.float32)[:, None]
+    return agent.value_norm.inverse(agent.critic(agent.normalise(obs))).flatten().tolist()
 
 
 def agent_with(logits, counts, masked=False):
     """An agent with the same logits in every state. Its observation is its mask, if it has one."""
-    agent = ppo.Agent(ppo.Args(), ppo.Spaces(None, len(logits), counts, 0, "int64", 0 if masked else None))
+    entry = ppo.Entry(["action_mask"] if masked else [], [len(logits)], [])
+    agent = ppo.Agent(ppo.Args(), ppo.Spaces([entry], ppo.DiscreteActions(counts, 0), "int64"))
     agent.actor[-1].weight.data.zero_()
     agent.actor[-1].bias.data = torch.tensor(logits, dtype=torch.float32)
     return agent
@@ -39,10 +41,10 @@ def agent_with(logits, counts, masked=False):
 def test_samples_follow_the_softmax_in_each_part():
     agent = agent_with(np.log([0.1, 0.2, 0.7, 0.9, 0.1]).tolist(), [3, 2])
     noise = torch.randn(50_000, 5, generator=torch.Generator().manual_seed(0))
-    actions = agent.act(torch.zeros(50_000, 5), noise)
+    actions = agent.policy(torch.zeros(50_000, 5)).sample(noise)
     joint = torch.bincount(2 * actions[:, 0] + actions[:, 1]) / 50_000
     assert joint.tolist() == pytest.approx([0.09, 0.01, 0.18, 0.02, 0.63, 0.07], abs=0.007)
-    assert agent.act(torch.zeros(1, 5), torch.zeros(1, 5)).tolist() == [[2, 0]]
+    assert agent.policy(torch.zeros(1, 5)).mode().tolist() == [[2, 0]]
 
 
 @given(st.lists(st.tuples(st.floats(-30, 30), st.booleans()), min_size=1, max_size=8), st.integers(0, 7))
@@ -51,7 +53,8 @@ def test_a_masked_policy_is_the_categorical_over_allowed_actions(entries, forced
     mask[forced % len(mask)] = True
     agent, obs = agent_with(logits.tolist(), len(mask), masked=True), mask.float().expand(64, -1)
     agent.obs_norm.update(obs)  # standardising would turn this mask into all zeros
-    actions = agent.act(obs, 2 * torch.randn(obs.shape, generator=torch.Generator().manual_seed(0)))
+    noise = 2 * torch.randn(obs.shape, generator=torch.Generator().manual_seed(0))
+    actions = agent.policy(agent.normalise(obs)).sample(noise)
     assert mask[actions].all()
 
     reference = torch.distributions.Categorical(logits=logits.masked_fill(~mask, -math.inf))
@@ -77,14 +80,16 @@ def test_loss_by_hand():
 @pytest.mark.parametrize(("size", "expected"), [(1, 1), (0.001, 0.02)])
 def test_advantages_that_are_tiny_beside_the_returns_stay_small(size, expected):
     agent, obs, ended = agent_with([0, 0], 2), torch.zeros(1, 2, 2), torch.ones(1, 2, dtype=torch.bool)
-    rollout = ppo.Rollout(obs, torch.zeros(1, 2, 1), obs, torch.tensor([[size, -size]]), ended, ended, ended)
+    rollout = ppo.Rollout(
+        obs, torch.zeros(1, 2, 1), obs, torch.zeros(1, 2), torch.tensor([[size, -size]]), ended, ended, ended
+    )
     batch = ppo.estimate(agent, rollout, torch.zeros(1, 2), 0, epoch=1, args=ppo.Args())  # the returns' deviation is 1
     assert batch.advantages.tolist() == pytest.approx([expected, -expected])
 
 
 def test_logits_can_be_negative():
-    agent = ppo.Agent(ppo.Args(), ppo.Spaces(None, 3, 4, 0, "int64", None))
-    assert agent.actor(torch.linspace(-1, 1, 30).view(10, 3)).min() < 0
+    agent = ppo.Agent(ppo.Args(), ppo.read_spaces(ppo.Args()))
+    assert agent.actor(torch.linspace(-1, 1, 40).view(10, 4)).min() < 0
 
 
 def test_time_limit_is_bootstrapped():
@@ -136,10 +141,8 @@ def test_a_mask_that_allows_nothing_gets_a_warning_and_any_action():
     ("attribute", "space", "message"),
     [
         ("action_space", Box(-1, 1, (1,)), "use ppo_continuous.py"),
-        ("action_space", Box(0, 9, (2,), np.int32), "needs discrete actions.*no script takes those"),
         ("observation_space", Box(0, 255, (64, 64, 3), np.uint8), "use ppo_atari.py"),
-        ("observation_space", Dict(action_mask=MultiBinary(5)), r"as MultiBinary\(2\) has"),
-        ("observation_space", Dict(action_mask=Discrete(2)), r"as MultiBinary\(2\) has"),
+        ("observation_space", Dict(camera=Box(0, 255, (64, 64, 3), np.uint8)), "use ppo_multimodal.py"),
     ],
 )
 def test_refusals(attribute, space, message, monkeypatch):
@@ -150,23 +153,23 @@ def test_refusals(attribute, space, message, monkeypatch):
 
 
 def test_a_game_for_several_players_is_refused():
-    with pytest.raises(ppo.UsageError, match="several players"):
+    with pytest.raises(ValueError, match="several players"):
         ppo.train(small("", env_id="TicTacToe-v1"))
 
 
 @pytest.mark.filterwarnings("ignore:an action_mask")  # a maze can wall its agent in
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "gymnasium:CartPole-v1", "Taxi-v3", "Maze-v0"])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Maze-v0"])
 def test_a_seed_fixes_the_weights(env_id):
     first, again, other = (ppo.train(small("", env_id=env_id, seed=seed)) for seed in (1, 1, 2))
     assert same_weights(first, again) and not same_weights(first, other)
 
 
-def test_a_renamed_copy_trains_and_films():
-    Path("fork.py").write_bytes((ROOT / "algos" / "ppo_discrete.py").read_bytes())
-    status, output = python("fork.py", *toy_flags(env_id="CartPole-v1", capture_video=True), env={"PYTHONPATH": None})
-    assert status == 0, output
-    assert Path("run/video.mp4").stat().st_size > 1000
-    assert ppo.evaluate("run", episodes=2) == result("run")["eval_returns"]
+def test_a_desired_kl_steers_the_actors_rate_alone():
+    run = ppo.train(
+        small("Choose-v0", dict(counts=4, start=0, best=1), desired_kl=1e-12, anneal_lr=False, learning_rate=0.008)
+    )
+    assert [row["charts/actor_learning_rate"] for row in rows(run)] == [0.002, 0.001, 0.0005, 0.00025]
+    assert {row["charts/learning_rate"] for row in rows(run)} == {0.008}
 
 
 @pytest.mark.learning

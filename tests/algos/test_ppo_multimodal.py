@@ -2,13 +2,15 @@
 
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from export_envs import SPACES
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from helpers import load_agent, result, rows, toy_args, unfinished
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from torch.distributions import Categorical, Normal
 
 from algos import ppo_multimodal as ppo
 from benchmark import example_envs
@@ -24,6 +26,10 @@ def sampled(kind, **overrides):
     return make_args(env_kwargs={"kind": kind}, env_id="export_envs:Sampled-v0", **overrides)
 
 
+def layout_of(space, frame_size=48):
+    return ppo.choose_layout(*ppo.list_entries(space, []), space.dtype, frame_size)
+
+
 @pytest.mark.parametrize(
     ("space", "expected"),
     [
@@ -33,6 +39,7 @@ def sampled(kind, **overrides):
         (Box(0, 9, (64, 64)), ("image", (32, 32, 1), "float32")),
         (Box(0, 9000, (32, 32, 1), np.uint16), ("image", (32, 32, 1), "float32")),
         (Box(0, 1, (19, 19, 17)), ("board", (19, 19, 17), "float32")),
+        (Box(0, 2, (3, 3, 3), np.int8), ("board", (3, 3, 3), "float32")),
         (MultiBinary([6, 7]), ("board", (6, 7, 1), "float32")),
         (Box(0, 9, (4, 360)), ("vector", (1440,), "float32")),
         (Box(0, 255, (128,), np.uint8), ("vector", (128,), "float32")),
@@ -41,8 +48,8 @@ def sampled(kind, **overrides):
     ],
 )
 def test_each_kind_of_entry_is_recognised(space, expected):
-    entry = ppo.describe_entry(space, (), frame_size=48)
-    assert (entry.kind, entry.shape, entry.dtype) == expected
+    layout = layout_of(space)
+    assert (layout.kind, tuple(layout.shape), layout.dtype) == expected
 
 
 def test_the_start_up_lines_name_the_encoders_and_images_stay_uint8(monkeypatch, capsys):
@@ -50,29 +57,34 @@ def test_the_start_up_lines_name_the_encoders_and_images_stay_uint8(monkeypatch,
     monkeypatch.setattr(ppo, "estimate", lambda *inputs: stored.append(inputs[1].obs) or estimate(*inputs))
     ppo.train(sampled("senses", total_timesteps=64, critic_only=["board"]))
     output = capsys.readouterr().out
-    assert '"cameras.left": "image of 30 x 25 x 3 uint8: convolutions"' in output
-    assert '"joints": "vector of 3 float32: standardised"' in output
-    assert 'actor sees ["cameras.depth", "cameras.left", "gear", "joints"]' in output
+    assert "'cameras.left': 'image of 30 x 25 x 3 uint8: convolutions'" in output
+    assert "'joints': 'vector of 3 float32: standardised'" in output
     assert [x.dtype == torch.uint8 for x in stored[0]] == [False, True, False, False, False]
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (19, 19), (20, 21), (22, 47), (48, 48), (50, 64), (84, 84), (97, 130)])
 def test_every_pixel_reaches_the_features(shape):
     torch.manual_seed(0)
-    encoder = ppo.GridEncoder(ppo.describe_entry(Box(0, 1, (*shape, 1)), (), frame_size=200), 16, torch.float32)
+    encoder = ppo.GridEncoder(layout_of(Box(0, 1, (*shape, 1)), frame_size=200), 16, torch.float32)
     grids = torch.randn(8, *shape, 1, requires_grad=True)
     encoder(grids).square().sum().backward()
     assert (grids.grad.abs().sum(0) > 0).all()
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
-def test_channels_first_and_last_give_the_same_input(dtype, monkeypatch):
-    images = np.zeros((1, 96, 64, 3), dtype)
-    images[:, :48, :, 0], images[:, :, 32:, 2] = 200, 100
-    for raw in (images, images.transpose(0, 3, 1, 2)):
-        monkeypatch.setitem(SPACES, "image", (Box(0, 255, raw.shape[1:], dtype), Discrete(2)))
-        [grid] = ppo.read_entry(raw, ppo.read_spaces(sampled("image")), 0)
-        assert grid[[0, 0, -1, -1], [0, -1, 0, -1]].tolist() == [[200, 0, 0], [200, 0, 100], [0, 0, 0], [0, 0, 100]]
+@pytest.mark.parametrize("axes", ["HWC", "CHW", "SHWC", "SCHW", "CSHW", "HWSC", "HWCS", "CHWS", "HSWC"])
+def test_the_picture_is_the_picture_in_any_order_of_axes(axes, dtype, monkeypatch):
+    """The top half is 200 brighter than the bottom, and the right half 50 brighter than the left."""
+    picture = np.zeros((96, 64), dtype)
+    picture[:48] += 200
+    picture[:, 32:] += 50
+    lengths = dict(S=4, C=3, H=96, W=64)
+    raw = picture.reshape([lengths[x] if x in "HW" else 1 for x in axes]) + np.zeros([lengths[x] for x in axes], dtype)
+    monkeypatch.setitem(SPACES, "image", (Box(0, 255, raw.shape, dtype), Discrete(2)))
+    [[grid]] = ppo.read_spaces(sampled("image")).read(raw[None])
+    channels = raw.size // picture.size
+    assert grid.shape == (48, 32, channels)
+    assert grid[[0, 0, -1, -1], [0, -1, 0, -1]].T.tolist() == [[200, 250, 0, 50]] * channels
 
 
 @pytest.mark.parametrize("kind", ["nested", "far", "scalar", "tuple", "cell", "masked", "colour_stack", "senses"])
@@ -118,29 +130,45 @@ def values(run, *observations):
     return agent.value_norm.inverse(agent([obs], None, None)[1]).flatten().tolist()
 
 
-@pytest.mark.parametrize(("ending", "expected"), [("terminated", [6, 11, 1, 6]), ("truncated", [6, 11, 16, 6])])
-def test_targets_by_hand(ending, expected):
-    """Step t is worth 10 t and pays 1, and gamma is 0.5. An episode has three steps, and the unroll four."""
-    args = make_args("Steps-v0", dict(length=3, ending=ending), num_envs=1, num_steps=4, gamma=0.5, gae_lambda=0)
+def estimate_with(value, task, **flags):
+    """Play four steps, and estimate them with a critic that is this function of the step's index."""
+    args = make_args("Steps-v0", task, num_envs=1, num_steps=4, **flags)
     spaces = ppo.read_spaces(args)
     agent = ppo.Agent(args, spaces)
     agent.value_norm.var.fill_(1)
 
     def act(obs, noise, memory, starts):
-        return ppo.Decision(noise, torch.zeros(1), 10 * obs[0][:, 0], memory)
+        return noise, torch.zeros(1), value(obs[0][:, 0]), memory
 
-    with ppo.Envs(args, spaces, [0]) as envs:
-        rollout = ppo.Collector(act, envs, ppo.Run(args, spaces, torch.device("cpu"), {})).collect(4)
-    _, batch = ppo.estimate(agent, rollout, args)
+    run = ppo.Run(args, spaces, torch.device("cpu"), {"agent": agent})
+    with run.open_envs(args) as envs:
+        return agent, *ppo.estimate(agent, next(ppo.play(act, envs, run, args)), args)[1:]
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("terminated", [6, 11, 1, 6]), ("truncated", [6, 11, 16, 6])])
+def test_targets_by_hand(ending, expected):
+    """Step t is worth 10 t and pays 1, and gamma is 0.5. An episode has three steps, and the unroll four."""
+    agent, batch, _ = estimate_with(lambda t: 10 * t, dict(length=3, ending=ending), gamma=0.5, gae_lambda=0)
     assert agent.value_norm.inverse(batch.returns).flatten().tolist() == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("value", "expected"), [(lambda t: 4 - t, 1), (lambda t: 0 * t, 0), (lambda t: 2 - t / 2, 0.75)]
+)
+def test_explained_variance_is_one_for_a_perfect_critic_whatever_the_statistics_do(value, expected):
+    """Four steps pay 1 each, so the returns are 4, 3, 2, 1. This batch moves their mean from 0 to 2.5."""
+    *_, explained = estimate_with(value, dict(length=4), gamma=1, gae_lambda=1)
+    assert explained.item() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
 def test_filler_steps_are_neither_trained_on_nor_counted():
     run = ppo.train(make_args("Vector-v0", num_envs=2, gamma=0.5, total_timesteps=1500, learning_rate=1e-2))
     assert values(run, 2) == pytest.approx([1], abs=0.05)
     assert load_agent(run, ppo).encoders[0].obs_norm.count == result(run)["global_step"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "task"),
     [("Target-v0", dict(best=[11.5, 0])), ("Choose-v0", dict(counts=[3, 4], start=[-1, 5], best=[1, 6]))],
@@ -157,15 +185,44 @@ def test_the_memory_is_kept_between_calls_and_cleared_at_a_start():
     first, second = policy(obs, np.array([True, True])), policy(obs, np.array([True, False]))
     assert first[0] == second[0] != second[1]
     with pytest.raises(ppo.UsageError, match="the batch went from 2 rows to 3"):
-        policy(np.ones((3, 1)))
+        policy(np.ones((3, 1)), np.zeros(3, bool))
+
+
+def test_a_policy_with_a_memory_opens_each_episode_afresh_or_asks_where_they_start():
+    flags = dict(memory_size=8, sequence_length=4, num_envs=8, total_timesteps=3000, learning_rate=0.01)
+    run = ppo.train(make_args(env_id="action_envs:Opening-v0", **flags))
+    policy = ppo.load_policy(run)
+    assert [policy(np.zeros(1), t % 3 == 0) for t in range(9)] == [1, 0, 0] * 3
+    assert result(run)["eval_returns"] == [3, 3]
+    with pytest.raises(ppo.UsageError, match="Pass episode_start"):
+        policy(np.zeros(1))
+
+
+@given(st.integers(0, 1000), st.lists(st.integers(1, 5), max_size=3), st.integers(0, 3))
+def test_the_distribution_is_torchs_categoricals_times_its_gaussian(seed, choices, floats):
+    assume(choices or floats)
+    torch.manual_seed(seed)
+    parts, mean, log_std = [torch.randn(6, n) for n in choices], torch.randn(6, floats), torch.randn(floats)
+    policy = ppo.Mixed(parts, mean, log_std if floats else None)
+    actions = policy.sample(torch.randn(6, sum(choices) + floats))
+    kinds = [Categorical(logits=x) for x in parts] + [Normal(x, y.exp()) for x, y in zip(mean.T, log_std)]
+    torch.testing.assert_close(policy.log_prob(actions), sum(x.log_prob(y) for x, y in zip(kinds, actions.T)))
+    torch.testing.assert_close(policy.entropy().expand(6), sum(x.entropy() for x in kinds))
+    assert torch.equal(policy.mode(), torch.stack([x.mode.float() for x in kinds], 1))
+
+
+def test_samples_follow_the_distribution():
+    logits = torch.tensor([0.1, 0.2, 0.7]).log().expand(50_000, 3)
+    policy = ppo.Mixed([logits], torch.full((50_000, 1), 5.0), torch.tensor([2.0]).log())
+    picks, floats = policy.sample(torch.randn(50_000, 4, generator=torch.Generator().manual_seed(0))).T
+    assert (picks.long().bincount() / 50_000).tolist() == pytest.approx([0.1, 0.2, 0.7], abs=0.007)
+    assert [floats[picks == 0].mean(), floats[picks == 0].std()] == pytest.approx([5, 2], abs=0.1)
 
 
 @pytest.mark.parametrize(
     ("observations", "flags", "message"),
     [
-        (Dict(action_mask=MultiBinary(3)), {}, r"an entry per choice, as MultiBinary\(2\) has"),
         (Dict(action_mask=MultiBinary(2), x=Discrete(2)), dict(critic_only=["action_mask"]), "the actor needs the"),
-        (Dict(mission=gym.spaces.Text(5)), {}, "no script takes those. In a wrapper, drop any text"),
         (Discrete(2), dict(memory_size=4, sequence_length=5), "--sequence-length must divide --num-steps, 16"),
     ],
 )
@@ -198,7 +255,9 @@ def learn(task, **flags):
 
 @pytest.mark.learning
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory_size", "low", "high"), [(32, 0.95, 1), (0, 0, 0.5)])
+@pytest.mark.parametrize(
+    ("memory_size", "low", "high"), [(32, 0.95, 1), pytest.param(0, 0, 0.5, marks=pytest.mark.long)]
+)
 def test_homing_is_solved_only_with_a_memory(memory_size, low, high):
     run = learn("Homing-v0", memory_size=memory_size, total_timesteps=60_000)
     assert low <= np.mean(result(run)["eval_returns"]) <= high

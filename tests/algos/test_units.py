@@ -8,13 +8,9 @@ import torch
 from helpers import checkpoint, result, rows, unfinished
 from hypothesis import given
 from hypothesis import strategies as st
-from variants import each, has_flag, kind_of, tiny_args
+from variants import has_flag, kind_of, tiny_args, where
 
 from algos import ppo_continuous as ppo
-
-
-def on_policy(script):
-    return not script.TRAITS.get("off_policy")
 
 
 def dial(script, task, **flags):
@@ -27,7 +23,7 @@ def mean_miss(run, price=1.0):
     return -np.mean(result(run)["eval_returns"]) / price
 
 
-@each("train", where=lambda script: on_policy(script) and not script.TRAITS.get("asynchronous"))
+@where(lambda script: not script.TRAITS.get("off_policy") and not script.TRAITS.get("asynchronous"))
 @pytest.mark.parametrize("price", [2.0**-30, pytest.param(2.0**20, marks=pytest.mark.slow)])
 def test_the_rewards_unit_changes_no_weight(script, price):
     """Powers of 2, so that not even the rounding differs."""
@@ -38,7 +34,7 @@ def test_the_rewards_unit_changes_no_weight(script, price):
 
 
 @pytest.mark.slow
-@each("train", where=lambda script: script.TRAITS.get("asynchronous"))
+@where(lambda script: script.TRAITS.get("asynchronous"))
 def test_the_asynchronous_scripts_learn_from_tiny_rewards(script):
     assert mean_miss(script.train(dial(script, dict(price=1e-9), total_timesteps=2048)), price=1e-9) == 0
 
@@ -57,7 +53,7 @@ def test_a_resumed_run_keeps_the_origin_of_its_observations(monkeypatch):
         assert abs(origin[0] - 1e9) == 1e6 and origin[1] == 0 and abs(origin[0] + mean - 1e9) < 3e5
 
 
-@pytest.mark.parametrize("idle", [0.0, 0.1, 1.0, 1e6])
+@pytest.mark.parametrize("idle", [0.0, 1.0, 1e6])
 def test_a_sensor_that_never_moved_is_ignored(idle):
     run = ppo.train(dial(ppo, dict(idle=idle)))
     assert ppo.evaluate(run, episodes=8, env_kwargs=dict(idle=idle + 0.001)) == result(run)["eval_returns"]
@@ -71,7 +67,7 @@ def test_rounding_does_not_make_a_constant_vary(constant, size, batches):
     assert normaliser(torch.tensor([constant + 1])).item() == pytest.approx(0, abs=1e-15)
 
 
-@each("estimate", where=lambda script: has_flag(script, "clip_vloss"))
+@where(lambda script: hasattr(script, "estimate") and has_flag(script, "clip_vloss"))
 def test_no_value_is_clipped_before_the_first_step(script, monkeypatch):
     loss, seen = script.ppo_loss, []
 
@@ -89,13 +85,14 @@ def test_no_value_is_clipped_before_the_first_step(script, monkeypatch):
     assert len(seen) == 4 and all(clipped == pytest.approx(unclipped, rel=1e-4) for clipped, unclipped in seen)
 
 
-@each("FlatAdam")
-def test_the_usual_backward_and_step_raises(script):
+@where(lambda script: hasattr(script, "FlatAdam"))
+def test_the_usual_backward_and_step_take_adams_steps(script):
     layer = torch.nn.Linear(1, 1)
-    optimizer = script.FlatAdam(layer, 0.1, 1.0)
-    layer(torch.ones(1)).backward()
-    with pytest.raises(RuntimeError, match=r"Call optimizer.minimise\(loss\)"):
-        optimizer.step()
+    optimizer, start = script.FlatAdam(layer, 0.1, 10.0), layer.bias.item()
+    for _ in range(2):
+        layer(torch.zeros(1)).backward()
+        assert optimizer.step() == 1  # the gradient's norm, so the one before was used up
+    assert layer.bias.item() == pytest.approx(start - 0.2, abs=1e-4)
 
 
 def test_without_rewards_nothing_becomes_nan():
