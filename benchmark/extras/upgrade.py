@@ -89,7 +89,9 @@ def upgrade_spaces(old: dict[str, Any], config: dict[str, Any]) -> dict[str, Any
 def upgrade_multimodal(old: dict[str, Any]) -> dict[str, Any]:
     entries, layouts = [], []
     for x in old["obs_entries"]:
-        entries.append(make_entry(x["path"], at(old["obs_shape"], x["path"]), x["layout"]))
+        shape = at(old["obs_shape"], x["path"])
+        is_image = x["kind"] == "image" and (x["dtype"] == "uint8" or len(shape) > 2)
+        entries.append(make_entry(x["path"], shape, x["layout"]) | {"is_image": is_image})
         layouts.append(x | {"sides": (x["height_axis"], x["height_axis"] + 1)})
     spaces = old | dict(entries=entries, layouts=layouts, discrete=None)
     if np.dtype(old["action_dtype"]).kind != "f":  # the bounds were each part's first and last choice
@@ -161,7 +163,6 @@ def rebuild_agent(run: Any, hidden_size: int | None) -> None:
     script, args, agent = sys.modules[type(run).__module__], run.args, run.state["agent"]
     flags = {"tanh_actor": True, "hidden_size": hidden_size}
     vars(args).update(flags)
-    script.seed_globals(args.seed)  # so that the run is the same as one that was given those flags
     type(agent).__init__(agent, args, run.spaces)
     type(run.state["optimizer"]).__init__(run.state["optimizer"], agent.to(run.device), args)
     run.config["args"] |= flags

@@ -104,7 +104,7 @@ def assert_acts_alike(session, saved, kind, script=None):
         memory = [np.zeros((rows, shapes["memory"][2]), np.float32)] if "memory" in shapes else []
         for step in range(3):
             obs = samples(kind, rows, step)
-            outputs = session.run(None, inputs_for(session, obs) | {"memory": x for x in memory})
+            outputs = session.run(None, inputs_for(session, obs) | dict(zip(["memory"], memory)))
             memory = memory and [outputs.pop()]
             wanted = name_parts(policy(obs, np.full(rows, step == 0)), "actions")
             for actions, (name, expected) in zip(outputs, wanted.items(), strict=True):

@@ -162,7 +162,9 @@ def observe_policy(script, run_dir, env_id):
     trace, notes, seed = draw_trace(env_id), {}, 0
     trace["actions"] = play(script.load_policy(run_dir), trace)
     if trace["actions"].dtype.kind == "f":
-        assert trace["actions"].std((0, 1)).min() > (0.02 if ":" in env_id else 0), f"the actions of {run_dir} hardly vary"
+        assert trace["actions"].std((0, 1)).min() > (0.02 if ":" in env_id else 0), (
+            f"the actions of {run_dir} hardly vary"
+        )
         rows = np.arange(KEPT_ROWS)
         torch.manual_seed(0)
         notes["sampled_spread"] = sampled_spread(script.load_policy(run_dir, False), trace).tolist()

@@ -161,9 +161,8 @@ class Rover(Steer):
 class Team:
     """Two agents that each play Choose, in PettingZoo's parallel API."""
 
-    possible_agents = agents = ["left", "right"]
-
     def __init__(self):
+        self.possible_agents = self.agents = ["left", "right"]
         self.envs = {agent: Choose() for agent in self.possible_agents}
 
     def observation_space(self, agent):
