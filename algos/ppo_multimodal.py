@@ -356,7 +356,7 @@ class Spaces:
 
     def read(self, obs: Any) -> np.ndarray:
         """A record for each row, with a field for each entry."""
-        arrays = [np.asarray(self.encode(index, entry.find(obs))) for index, entry in enumerate(self.entries)]
+        arrays = [np.asarray(self.encode(i, x.find(obs, trusted=True))) for i, x in enumerate(self.entries)]
         records = np.empty(len(arrays[0]), self.record)
         for name, array in zip(self.record.names or (), arrays):
             records[name] = array if array.dtype == np.uint8 else check_finite("observation", array)
