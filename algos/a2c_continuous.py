@@ -136,7 +136,7 @@ class Entry:
     keys: list[Any]  # that lead to it
     shape: list[int]
     choices: list[list[int]]  # if it is discrete, the values that each of its numbers may take
-    is_image: bool = False
+    is_image: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         self.name = ".".join(map(str, self.keys)) or "obs"
@@ -670,7 +670,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
-    except ImportError as error:
+    except (ImportError, RuntimeError) as error:
         raise UsageError(f"{args.env_id} cannot start: {error}") from error
     except (TypeError, ValueError, AssertionError) as error:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]

@@ -803,13 +803,11 @@ class RewardUnit:
     """What sampled rewards are divided by, so that the same settings suit a task that pays in millionths or thousands.
 
     It is exactly 1 while the largest reward so far has a size from 1 to `ceiling`. Otherwise it brings that reward
-    to the nearer of the two. `outputs` are the tensors that the learned values are proportional to.
+    to the nearer of the two. What is learned in this unit is proportional to `outputs`, or to exp of `log_outputs`.
     """
 
-    NEGLIGIBLE = 1e-30  # float32 could not divide by much less
-
-    def __init__(self, outputs: list[Tensor], ceiling: float = 30.0) -> None:
-        self.outputs, self.ceiling = outputs, ceiling
+    def __init__(self, outputs: list[Tensor], log_outputs: Sequence[Tensor] = (), ceiling: float = 30.0) -> None:
+        self.outputs, self.log_outputs, self.ceiling = outputs, log_outputs, ceiling
         self.largest = 0.0  # of the absolute rewards
         self.size: float | None = None  # None until an update has had a reward to measure by
 
@@ -817,13 +815,15 @@ class RewardUnit:
         self.largest = float(np.abs(rewards).max(initial=self.largest))
 
     def refresh(self) -> float:
-        """The unit for the next update. If it has grown, the values learned so far are converted to it."""
-        if self.largest < self.NEGLIGIBLE:
+        """The unit for the next update. If it has grown, what has been learned so far is converted to it."""
+        if self.largest < 1e-30:  # float32 could not divide by much less
             return 1.0
         size = self.largest / min(max(self.largest, 1.0), self.ceiling)
         if self.size is not None and size != self.size:
             for output in self.outputs:
                 output.detach().mul_(self.size / size)
+            for output in self.log_outputs:
+                output.detach().add_(math.log(self.size / size))
         self.size = size
         return size
 
@@ -1135,7 +1135,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
-    except ImportError as error:
+    except (ImportError, RuntimeError) as error:
         raise UsageError(f"{args.env_id} cannot start: {error}") from error
     except (TypeError, ValueError, AssertionError) as error:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]

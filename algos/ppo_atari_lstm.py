@@ -1003,7 +1003,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
-    except ImportError as error:
+    except (ImportError, RuntimeError) as error:
         raise UsageError(f"{args.env_id} cannot start: {error}") from error
     except (TypeError, ValueError, AssertionError) as error:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]

@@ -146,7 +146,7 @@ class Entry:
     keys: list[Any]  # that lead to it
     shape: list[int]
     choices: list[list[int]]  # if it is discrete, the values that each of its numbers may take
-    is_image: bool = False
+    is_image: bool = field(default=False, compare=False)
 
     def __post_init__(self) -> None:
         self.name = ".".join(map(str, self.keys)) or "obs"
@@ -279,6 +279,26 @@ class Normaliser(nn.Module):
         return x * self.var.sqrt() + self.mean
 
 
+class StepNormaliser(Normaliser):
+    """For a few rows at a time. They cannot tell a wild reading, so the first hundred are judged again, together."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.first: list[Tensor] = []
+
+    def update(self, x: Tensor) -> None:
+        if self.count < 100:
+            self.first.append(x.clone())
+        if len(x) > 0:
+            super().update(x)
+        if self.first and self.count >= 100:
+            judged = Normaliser(x.shape[1]).to(x.device)
+            judged.update(torch.cat(self.first))
+            self.first.clear()
+            if (self.std > 2 * judged.std).any():
+                self.load_state_dict(judged.state_dict())
+
+
 def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
     """bfloat16 needs no loss scaling, but is slower than float32 on hardware that has to emulate it."""
     if device.type == "cuda":
@@ -348,7 +368,7 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.obs_norm = Normaliser(spaces.obs_size)
+        self.obs_norm = StepNormaliser(spaces.obs_size)
         obs_size, action_size, width = spaces.obs_size, spaces.action_size, args.hidden_size
         self.actor = Networks(count=1, inputs=obs_size, width=width, outputs=2 * action_size, dtype=dtype)
         self.critics = Critics(count=2, inputs=obs_size + action_size, width=width, outputs=1, dtype=dtype)
@@ -655,13 +675,11 @@ class RewardUnit:
     """What sampled rewards are divided by, so that the same settings suit a task that pays in millionths or thousands.
 
     It is exactly 1 while the largest reward so far has a size from 1 to `ceiling`. Otherwise it brings that reward
-    to the nearer of the two. `outputs` are the tensors that the learned values are proportional to.
+    to the nearer of the two. What is learned in this unit is proportional to `outputs`, or to exp of `log_outputs`.
     """
 
-    NEGLIGIBLE = 1e-30  # float32 could not divide by much less
-
-    def __init__(self, outputs: list[Tensor], ceiling: float = 30.0) -> None:
-        self.outputs, self.ceiling = outputs, ceiling
+    def __init__(self, outputs: list[Tensor], log_outputs: Sequence[Tensor] = (), ceiling: float = 30.0) -> None:
+        self.outputs, self.log_outputs, self.ceiling = outputs, log_outputs, ceiling
         self.largest = 0.0  # of the absolute rewards
         self.size: float | None = None  # None until an update has had a reward to measure by
 
@@ -669,13 +687,15 @@ class RewardUnit:
         self.largest = float(np.abs(rewards).max(initial=self.largest))
 
     def refresh(self) -> float:
-        """The unit for the next update. If it has grown, the values learned so far are converted to it."""
-        if self.largest < self.NEGLIGIBLE:
+        """The unit for the next update. If it has grown, what has been learned so far is converted to it."""
+        if self.largest < 1e-30:  # float32 could not divide by much less
             return 1.0
         size = self.largest / min(max(self.largest, 1.0), self.ceiling)
         if self.size is not None and size != self.size:
             for output in self.outputs:
                 output.detach().mul_(self.size / size)
+            for output in self.log_outputs:
+                output.detach().add_(math.log(self.size / size))
         self.size = size
         return size
 
@@ -747,7 +767,9 @@ def train(args: Args) -> Path:
     agent = Agent(args, spaces, choose_dtype(args, device)).to(device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizer = GroupAdam(agent, args.q_lr, apart={"actor": args.policy_lr, "log_alpha": args.q_lr})
-    reward_unit = RewardUnit(outputs=[*agent.critics.head.parameters(), *target.head.parameters()])
+    reward_unit = RewardUnit(
+        [*agent.critics.head.parameters(), *target.head.parameters()], log_outputs=[agent.log_alpha]
+    )
     torch.set_num_threads(count_threads(args, work=sum(p.numel() for p in target.parameters()) * args.batch_size))
     loss_fn = maybe_compile(functools.partial(sac_loss, agent, target, args=args), args)
 
@@ -772,7 +794,8 @@ def train(args: Args) -> Path:
         warn_of_schedule(args, run.total_steps)
         if not args.autotune:
             warn_unused(args, ["target_entropy"], "with --no-autotune")
-            agent.log_alpha.detach().fill_(math.log(args.alpha))  # whatever --init-from has brought
+            if run.global_step == 0:
+                agent.log_alpha.detach().fill_(math.log(args.alpha))  # whatever --init-from has brought
         elif args.init_from:
             warn_unused(args, ["alpha"], "with --init-from, unless with --no-autotune")
         losses: dict[str, Tensor] = {}  # the latest value of each
@@ -961,7 +984,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
-    except ImportError as error:
+    except (ImportError, RuntimeError) as error:
         raise UsageError(f"{args.env_id} cannot start: {error}") from error
     except (TypeError, ValueError, AssertionError) as error:
         takes = "max_episode_steps" + str(envpool.make_spec(task["task_id"]).config).split("max_episode_steps")[1][:-1]
