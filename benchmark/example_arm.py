@@ -44,7 +44,8 @@ class Arm(gym.Env[Any, Any]):
         self.first_level, self.level, self.render_mode = level, level, render_mode
         self.model = mujoco.MjModel.from_xml_string(MODEL)
         self.data = mujoco.MjData(self.model)
-        self.renderer = MujocoRenderer(self.model, self.data, {"distance": 1.4, "elevation": -70}, 480, 480)
+        size = (1280, 720) if render_mode == "human" else (480, 480)  # a window also holds MuJoCo's menu
+        self.renderer = MujocoRenderer(self.model, self.data, {"distance": 1.4, "elevation": -70}, *size)
 
     def raise_level(self, row: dict[str, float]) -> None:
         """For --curriculum: the full task is reached after a fifth of the budget."""

@@ -15,6 +15,7 @@ import torch
 
 from benchmark.common.cli import ToolError
 from benchmark.common.files import write_whole
+from benchmark.common.processes import exiting_on_signals
 from benchmark.common.run_directories import EVALUATIONS, UnusableRunError, read_rows
 from benchmark.common.scripts import load_script, script_of
 from benchmark.evaluate import window
@@ -55,6 +56,7 @@ def watch(run_dir: Path, policy: Path, settings: Settings, score: Scorer) -> int
     has_display = sys.platform != "linux" or os.getenv("DISPLAY") or os.getenv("WAYLAND_DISPLAY")
     with contextlib.ExitStack() as cleanup:
         if has_display and hasattr(script, "load_module"):
+            cleanup.enter_context(exiting_on_signals())  # so that the window goes too
             options = settings._asdict() | {"run_dir": run_dir.absolute()}
             viewer = cleanup.enter_context(start_child(window.show, script, policy.absolute(), options))
             cleanup.callback(viewer.terminate)

@@ -101,7 +101,7 @@ def test_an_environment_that_moves_takes_no_file_along(capsys):
     home = Path.cwd()
     script = ppo.train(toy_args(run_dir=Path("run"))) / "script.py"
     Path("elsewhere").mkdir()
-    moves = "\nusual = make_pool\ndef make_pool(*a):\n    os.chdir(ELSEWHERE)\n    return usual(*a)\n"
+    moves = "\nusual = make_pool\ndef make_pool(*a, **k):\n    os.chdir(ELSEWHERE)\n    return usual(*a, **k)\n"
     script.write_text(script.read_text() + moves.replace("ELSEWHERE", repr(str(home / "elsewhere"))))
     assert evaluate.main(["run", "--watch", "--episodes=1", "--video=clip.mp4"]) == 0
     assert [row["returns"] for row in read_rows(home / "run/evaluations.jsonl")] == [[5]]

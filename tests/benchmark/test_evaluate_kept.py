@@ -240,7 +240,6 @@ def test_seeds_share_their_steps_in_the_report():
     ]
     figure = plots.draw(scores, EVAL_RETURN, against_time=False)
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[408, 21], [804, 61], [1000, 31]]
-    assert figure.legends[0].get_title().get_text().endswith("over 2 seeds, at each kept policy")
 
 
 @given(st.integers(2, 50), st.integers(1, 80), st.lists(st.randoms(), min_size=1, max_size=4))

@@ -146,10 +146,10 @@ def test_sensors_that_wake_leave_the_return_alone_and_can_still_be_learned():
     def train(steps, **flags):
         return ppo.train(toy_args(env_id="Sensors-v0", total_timesteps=steps, eval_episodes=8, **flags))
 
-    source = train(2000)
+    source = train(2000, learning_rate=0.01)
     awake = train(128, env_kwargs={"jitter": 0.001}, init_from=source, learning_rate=1e-4)
     assert result(source)["eval_return"] > -0.1 and result(awake)["eval_return"] > -0.1
-    assert result(train(3000, env_kwargs={"cue": 7}, init_from=source))["eval_return"] > -0.2
+    assert result(train(3000, env_kwargs={"cue": 7}, init_from=source, learning_rate=0.01))["eval_return"] > -0.2
 
 
 FOR_VECTORS = [name for name in NAMES if "atari" not in name and name not in ("sac_her", "ppo_continuous")]
