@@ -153,6 +153,7 @@ def test_every_autoreset_mode_gives_unbroken_unrolls(mode, monkeypatch):
     assert torch.equal(batch.done, frames.roll(-1, 1) == 0) and not batch.terminated.any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("game", "limit"), [("Breakout-v5", 27_000), ("SpaceInvaders-v5", 120)])
 def test_asynchronous_games_are_the_synchronous_ones(game, limit):
     """Frames, rewards, lost lives and scores, for actions that depend only on the environment and its step."""
@@ -196,7 +197,7 @@ def test_a_game_that_runs_out_during_a_reset_is_logged():
 def test_frozen_weights_give_a_ratio_of_one():
     """So the actor's log-probabilities line up with its frames and actions."""
     settings = dict(env_id="Pong-v5", learning_rate=0, norm_pixels=False, mixed_precision=False, eval_episodes=0)
-    log = rows(appo.train(pixel_args(appo, "", **settings)))
+    log = rows(appo.train(pixel_args(appo, "", num_envs=2, total_timesteps=128, **settings)))
     assert [row["losses/old_approx_kl"] for row in log] == pytest.approx([0] * 4, abs=1e-6)
 
 

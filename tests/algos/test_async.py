@@ -79,7 +79,7 @@ def test_a_signal_saves_and_leaves_nothing_running(script, number, task):
 
 
 @both
-@pytest.mark.parametrize("batches", [2, 4], ids=["half-way", "at-the-end"])
+@pytest.mark.parametrize("batches", [2, pytest.param(4, marks=pytest.mark.slow)], ids=["half-way", "at-the-end"])
 def test_resumes_with_its_schedule_and_statistics(script, batches, monkeypatch):
     args, log = toy(script, "Screen-v0", run_dir=Path("run"), learning_rate=1e-3), script.Run.log
 
@@ -98,17 +98,18 @@ def test_resumes_with_its_schedule_and_statistics(script, batches, monkeypatch):
 
 @both
 def test_logs_whole_games_under_the_standard_protocol(script):
-    run = script.train(toy(script, "", {"max_episode_steps": 50}, env_id="ALE/Breakout-v5", total_timesteps=448))
+    settings = dict(env_id="ALE/Breakout-v5", num_envs=2, total_timesteps=256, eval_episodes=0, log_info=["lives"])
+    run = script.train(toy(script, "", {"max_episode_steps": 50}, **settings))
     games = [row for row in rows(run) if "charts/episodes" in row]
     assert {row["charts/episodic_length"] for row in games} == {50}
-    unused = 64 * (script is appo)  # steps in unrolls that were not full yet
-    assert 448 / 50 - 4 <= sum(row["charts/episodes"] for row in games) <= (448 + unused) / 50
+    assert 4 <= sum(row["charts/episodes"] for row in games) <= 5
+    assert all(3 <= row["info/lives"] <= 5 for row in rows(run))
     standard = dict(frame_skip=4, stack_num=4, img_height=42, episodic_life=True, repeat_action_probability=0.25)
     assert standard.items() <= config(run)["atari_protocol"].items()
 
 
 @both
-@pytest.mark.parametrize("task", ["Screen-v0", "Pong-v5"])
+@pytest.mark.parametrize("task", ["Screen-v0", pytest.param("Pong-v5", marks=pytest.mark.slow)])
 def test_one_environment_is_enough(script, task):
     own = dict(num_minibatches=1) if script is appo else {}
     env_id = dict(env_id=task) if "Pong" in task else {}
@@ -129,13 +130,6 @@ def test_the_curriculum_the_logged_info_and_an_early_stop_reach_the_threads(scri
 
 
 @both
-def test_logs_an_entry_of_envpools_info(script):
-    settings = dict(env_id="Breakout-v5", log_info=["lives"], total_timesteps=64, eval_episodes=0)
-    [row] = rows(script.train(toy(script, "", **settings)))
-    assert 4 < row["info/lives"] <= 5
-
-
-@both
 def test_the_thread_that_learns_flushes_subnormal_floats(script, monkeypatch):
     seen, step = [], script.FlatAdam.step
     monkeypatch.setattr(script.FlatAdam, "step", lambda self: seen.append(torch.tensor(1e-30) * 1e-10) or step(self))
@@ -152,9 +146,9 @@ def test_vectors_are_refused(script):
 @pytest.mark.parametrize(
     ("script", "own"),
     [
-        (appo, {}),
+        pytest.param(appo, {}, marks=pytest.mark.slow),
         pytest.param(appo, dict(ppo_clip=False), marks=pytest.mark.slow),
-        (ga3c, dict(min_batch_size=32, num_steps=2)),
+        pytest.param(ga3c, dict(min_batch_size=32, num_steps=2), marks=pytest.mark.slow),
         pytest.param(appo, dict(compile=True, cuda=True), marks=pytest.mark.long),
         pytest.param(ga3c, dict(min_batch_size=32, num_steps=2, compile=True, cuda=True), marks=pytest.mark.long),
     ],

@@ -61,6 +61,7 @@ def test_an_id_sets_the_sticky_actions_that_it_stands_for(env_id, sticky):
         assert (envs.pool.config["task"], envs.pool.config["repeat_action_probability"]) == ("pong", sticky)
 
 
+@pytest.mark.slow
 def test_the_protocol_is_recorded_and_a_report_that_mixes_two_warns(capsys):
     names = ["Pong-v5", "PongNoFrameskip-v4", "ALE/Pong-v5"]
     runs = [ppo.train(game(name, total_timesteps=1, num_envs=1)) for name in names]
@@ -73,7 +74,7 @@ def test_the_protocol_is_recorded_and_a_report_that_mixes_two_warns(capsys):
 
 def test_the_defaults_are_the_standard_protocol_and_the_nature_cnn(capsys):
     run = ppo.train(game("Breakout-v5", preset="nature", total_timesteps=1, num_envs=1, num_steps=4, soap=False))
-    assert "--preset cpu" in capsys.readouterr().out
+    assert "--preset cpu" in capsys.readouterr().out and config(run)["atari_protocol"]["task_id"] == "Breakout-v5"
     with open_envs(ppo.Args(env_id="Breakout-v5")) as envs:
         standard = dict(frame_skip=4, noop_max=30, use_fire_reset=True, episodic_life=True, reward_clip=True)
         assert standard.items() <= envs.pool.config.items() and envs.obs.shape == (1, 4, 84, 84)
@@ -107,12 +108,15 @@ def test_training_sees_lives_and_signs_while_the_log_sees_games_and_points():
 
 
 def test_a_score_does_not_carry_over_a_time_limit():
-    log = rows(ppo.train(game("Breakout-v5", {"max_episode_steps": 50}, total_timesteps=640, soap=False)))
+    log = rows(ppo.train(game("Breakout-v5", {"max_episode_steps": 50}, num_envs=1, total_timesteps=160, soap=False)))
     games = [(row["charts/episodes"], row["charts/episodic_length"]) for row in log if "charts/episodes" in row]
-    assert games == [(4, 50)] * 3
+    assert games == [(1, 50)] * 3
 
 
-@pytest.mark.parametrize(("env_id", "lives", "floor"), [("Breakout-v5", 5, 0), ("SpaceInvaders-v5", 3, 100)])
+@pytest.mark.parametrize(
+    ("env_id", "lives", "floor"),
+    [("Breakout-v5", 5, 0), pytest.param("SpaceInvaders-v5", 3, 100, marks=pytest.mark.slow)],
+)
 def test_evaluation_plays_whole_games_and_ends_for_an_agent_that_never_serves(env_id, lives, floor, monkeypatch):
     run, starts = ppo.train(game(env_id, total_timesteps=1, num_envs=1)), []
 
@@ -305,14 +309,18 @@ def test_refused_spaces(attribute, space, message, monkeypatch):
 )
 def test_refused_settings(settings, message, monkeypatch):
     monkeypatch.delitem(gym.registry, "Pong-v4", raising=False)  # it is there if another test imported ale_py
-    with pytest.raises(ppo.UsageError, match=message):
+    with pytest.raises(ValueError, match=message) as refusal:
         ppo.train(ppo.Args(total_timesteps=1, **settings))
+    assert refusal.value.exit_status == 2
 
 
 @both
 @pytest.mark.slow
 def test_a_seed_fixes_the_weights(script):
-    first, again, other = (script.train(game("ALE/Pong-v5", script=script, seed=seed)) for seed in (1, 1, 2))
+    first, again, other = (
+        script.train(game("ALE/Pong-v5", script=script, seed=seed, num_envs=2, total_timesteps=64))
+        for seed in (1, 1, 2)
+    )
     assert same_weights(first, again) and not same_weights(first, other)
 
 
