@@ -5,7 +5,7 @@ import contextlib
 import sys
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -79,16 +79,34 @@ def to_gymnasium(space: Any) -> Any:
 class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
     """Closing it leaves the simulator open, for the next instance that has the same arguments."""
 
-    is_made_once = True
+    makers: ClassVar[set[Any]] = set()  # that have been called in this process
+    curriculum: ClassVar[str | None] = None  # of the run that the idle simulators served
+
+    @classmethod
+    def count_rows(cls, args: Any, count: int) -> int:
+        """The run's full size, even to read the spaces or to evaluate, so that one simulator serves throughout."""
+        if args.curriculum != cls.curriculum or (args.curriculum and args.eval_episodes):
+            close_idle()  # evaluation must not inherit what a curriculum has set
+        cls.curriculum = args.curriculum
+        return max(count, args.num_envs)
 
     def __init__(
         self, num_envs: int, make: str | None = None, autoreset_mode: str | None = None, **kwargs: Any
     ) -> None:
         maker = find_maker(make, "my_module:make")
-        self.key: Any = maker, num_envs, repr(sorted(kwargs.items()))
+        self.key = maker, num_envs, repr(sorted(kwargs.items()))
         if self.key not in IDLE:
             close_idle()
-        self.simulator = IDLE.pop(self.key) if self.key in IDLE else maker(num_envs=num_envs, **kwargs)
+        try:
+            self.simulator = IDLE.pop(self.key) if self.key in IDLE else maker(num_envs=num_envs, **kwargs)
+        except (RuntimeError, AssertionError) as error:
+            if maker not in self.makers:
+                raise
+            raise UsageError(
+                f"{make} cannot start a second simulator ({error}). Leave out --eval-every and --eval-env-kwargs, "
+                "pass --eval-episodes 0 with --curriculum, and run benchmark.evaluate afterwards."
+            ) from error
+        self.makers.add(maker)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self.simulator.close)
             self.metadata = dict(getattr(self.simulator, "metadata", {}))
@@ -126,13 +144,7 @@ class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
             method = self.attribute(name)
         except UsageError:
             return []
-
-        def call(*inputs: Any) -> Any:
-            if name != "action_masks" and not name.startswith("compute_"):
-                self.key = None  # a curriculum has changed the task, so evaluation must not inherit this simulator
-            return to_numpy(method(*inputs))
-
-        return [call]
+        return [lambda *inputs: to_numpy(method(*inputs))]
 
     def observation(self, obs: Any) -> Any:
         space = self.single_observation_space
@@ -173,7 +185,7 @@ class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
         return frames if np.ndim(frames) == 4 else (frames,)  # one picture may show all the environments
 
     def close_extras(self, **kwargs: Any) -> None:
-        if self.key is None or self.key in IDLE or sys.exception():
+        if self.key in IDLE or isinstance(sys.exception(), Exception):  # it is a spare, or it may be broken
             self.simulator.close()
         else:
             IDLE[self.key] = self.simulator

@@ -10,6 +10,7 @@ import numpy as np
 from benchmark.adapters.errors import RunError, UsageError
 from benchmark.adapters.trees import parts_of
 
+DISCRETE = gym.spaces.Discrete, gym.spaces.MultiDiscrete
 OLD_INTERFACE = (
     "the environment has the interface of the old Gym. Derive it from gymnasium.Env, let reset(self, *, seed=None, "
     "options=None) return (obs, info), and let step return (obs, reward, terminated, truncated, info). Or wrap it in "
@@ -61,6 +62,18 @@ def check_obs(obs: Any, space: Any) -> None:
             f"the environment declares observations as {space.dtype} {space.shape}, but returns {obs.dtype} "
             f"{obs.shape}. Correct its observation_space."
         )
+
+
+def check_ranges(obs: Any, space: Any, rows: Any, name: str = "") -> None:
+    """One-hot encoding would turn a discrete observation outside its space into zeros. `obs` is a batch."""
+    if (parts := parts_of(space)) is not None:
+        for key, part in parts.items():
+            check_ranges(obs[key], part, rows, f"{name}[{key!r}]")
+    elif isinstance(space, DISCRETE):
+        low, high = space.start, space.start + (space.nvec if space.shape else space.n) - 1  # type: ignore[union-attr]
+        if (outside := (obs[rows] < low) | (obs[rows] > high)).any():
+            value = obs[rows][np.argwhere(outside)[0, 0]]
+            raise RunError(f"the observation{name} is {value}, outside its space {space}. Correct observation_space.")
 
 
 def as_reward(reward: Any) -> float:

@@ -62,7 +62,7 @@ class ParallelAgents(gym.vector.VectorEnv[Any, Any, Any]):
         self.rows = [dict(zip(self.agents, rows[start:])) for start in rows[:: len(self.agents)]]  # for each copy
         self.obs: list[Any] = [None] * count
         self.infos: list[dict[str, Any]] = [{}] * count
-        self.playing, self.owed = np.zeros(count, bool), np.zeros(count)
+        self.playing, self.has_score, self.owed = np.zeros(count, bool), np.zeros(count, bool), np.zeros(count)
 
     def fit_to_run(self, args: Any, as_is: bool) -> None:
         size = len(self.agents)
@@ -76,7 +76,7 @@ class ParallelAgents(gym.vector.VectorEnv[Any, Any, Any]):
             raise UsageError(f"{absent[0]} is not in play after a reset. Use a task in which all agents are.")
         for agent, row in self.rows[index].items():
             self.obs[row], self.infos[row] = obs[agent], snapshot(infos.get(agent, {}))
-            self.playing[row], self.owed[row] = True, 0
+            self.playing[row], self.has_score[row], self.owed[row] = True, False, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         super().reset(seed=seed)
@@ -105,6 +105,8 @@ class ParallelAgents(gym.vector.VectorEnv[Any, Any, Any]):
                     self.obs[row], self.infos[row] = obs[agent], snapshot(infos.get(agent, {}))
                     terminated[row], truncated[row], self.playing[row] = ended[agent], cut[agent], not is_over
             self.game_over[team] = not self.playing[team].any()
+        self.game_over &= self.has_score | real
+        self.has_score = (self.has_score | real) & ~self.game_over & ~truncated  # a time limit closes a score too
         info = RowInfo(list(self.infos), real)
         return stack(self.single_observation_space, self.obs), rewards, terminated, truncated, info
 

@@ -82,8 +82,7 @@ def open_vector(spec: EnvSpec, args: Any, count: int, kwargs: dict[str, Any], as
     refuse_keys(kwargs, "num_envs", "vectorization_mode")
     entry: Any = spec.vector_entry_point
     maker = load_env_creator(entry) if isinstance(entry, str) else entry
-    if getattr(maker, "is_made_once", False):  # so it has its full size from the start
-        count = max(count, args.num_envs)
+    count = maker.count_rows(args, count) if hasattr(maker, "count_rows") else count
     takes_mode = "autoreset_mode" in kwargs and "autoreset_mode" in inspect.signature(maker).parameters
     mode = kwargs.get("autoreset_mode") if takes_mode else kwargs.pop("autoreset_mode", None)
     with contextlib.ExitStack() as cleanup:

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmark.adapters import masks
 from benchmark.adapters.actions import flatten_space, split
-from benchmark.adapters.checks import OLD_INTERFACE, OLD_SYMPTOMS
+from benchmark.adapters.checks import DISCRETE, OLD_INTERFACE, OLD_SYMPTOMS, check_ranges
 from benchmark.adapters.errors import RunError, UsageError
 from benchmark.adapters.info import SUCCESS_KEYS, Info
 from benchmark.adapters.trees import NUMERIC, leaves_of, take_rows
@@ -42,6 +42,7 @@ class Pool:
             self.single_observation_space, self.single_action_space = observations, flatten_space(self.own_actions)
             self.form = vars(self.single_action_space).get("form")
             self.config = {"max_episode_steps": self.backend.time_limit or NO_LIMIT}
+            self.checks_ranges = not as_is and any(isinstance(leaf, DISCRETE) for leaf in leaves_of(observations))
             self.reads_masks = not as_is and masks.could_be_masked(observations, self.own_actions)
             if self.reads_masks:  # only a reset shows whether there is one
                 self.first = self.backend.start(seeds)
@@ -68,7 +69,9 @@ class Pool:
                 raise UsageError(OLD_INTERFACE) from error
             raise
 
-    def show(self, obs: Any, info: Info) -> Any:
+    def show(self, obs: Any, info: Info, matters: Any = slice(None)) -> Any:
+        if self.checks_ranges:
+            check_ranges(obs, self.backend.observation_space, matters)
         if self.mask_size:
             return masks.with_mask(obs, masks.read_masks(info, self.own_actions, self.mask_size))
         if self.reads_masks and masks.MASK in info:
@@ -84,10 +87,11 @@ class Pool:
 
     def step(self, actions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, Info]:
         with self.guarded():
-            obs, *outcome, info, about_obs = self.backend.step(split(actions, self.form) if self.form else actions)
+            own_actions = split(actions, self.form) if self.form else actions
+            obs, rewards, terminated, truncated, info, about_obs = self.backend.step(own_actions)
             info.tells_success = self.tells_success
             self.tells_success = self.tells_success or any(x in info and info.get(x) is not None for x in SUCCESS_KEYS)
-            return self.show(obs, about_obs), *outcome, info  # type: ignore[return-value]
+            return self.show(obs, about_obs, matters=~terminated), rewards, terminated, truncated, info
 
     def find(self, method: str) -> Callable[..., Any]:
         """A method of the first environment. Its errors leave the pool open."""

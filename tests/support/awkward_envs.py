@@ -10,10 +10,11 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import optree
 import torch
 import toy_envs
 from gymnasium import wrappers
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 
 class Licensed(gym.Wrapper):
@@ -78,6 +79,26 @@ class Misdeclared(gym.Wrapper):
         self.observation_space = Box(0, 9, (size,), np.dtype(dtype).type)
 
 
+class Teachable(gym.Wrapper):
+    def set_level(self, level):
+        self.level = level
+        return os.getpid()
+
+    def divide(self, by):
+        return 6 / by
+
+    def step(self, action):
+        *outcome, _ = self.env.step(action)
+        self.forces = getattr(self, "forces", np.zeros(2))
+        self.forces += 1
+        return *outcome, {"level": getattr(self, "level", 0), "forces": self.forces, "terms": {"t": self.unwrapped.t}}
+
+    def reset(self, *, seed=None, options=None):
+        if hasattr(self, "forces"):
+            self.forces *= 0
+        return self.env.reset(seed=seed)
+
+
 class Breaks(gym.Wrapper):
     """Something happens at its 40th step, which is in a tiny run's third batch."""
 
@@ -111,16 +132,6 @@ class Breaks(gym.Wrapper):
             signal.raise_signal(signal.SIGTERM)
         except BaseException as error:
             raise ConnectionError("the simulator hung up") from error
-
-
-class MaskedByMethod(gym.Wrapper):
-    def action_masks(self):
-        return np.ones(self.action_space.n, bool)
-
-
-class MaskedByInfo(gym.Wrapper):
-    def reset(self, *, seed=None, options=None):
-        return self.env.reset(seed=seed)[0], {"action_mask": np.ones(self.action_space.n, bool)}
 
 
 HABITS = {kind.__name__: kind for kind in gym.Wrapper.__subclasses__() if kind.__module__ == __name__}
@@ -191,6 +202,107 @@ class Recorded(gym.Env):
 
     observation_space = action_space = None
 
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+
+class Tempting(toy_envs.Steps):
+    """Of three actions, the one that pays 1 is forbidden. It moves at each step, and `way` says how that is told."""
+
+    action_space = Discrete(3)
+
+    def __init__(self, way="info"):
+        super().__init__()
+        self.way = way
+        if way == "method":
+            self.action_masks = self.mask
+
+    def mask(self):
+        return np.arange(3) != self.t % 3
+
+    def reward(self, action):
+        return float(action == (self.t - 1) % 3)
+
+    def reset(self, *, seed=None, options=None):
+        obs, _ = super().reset(seed=seed)
+        masks = {"info": self.mask().astype(np.int8), "short": [1, 1]}
+        return obs, {"action_mask": masks[self.way]} if self.way in masks else {}
+
+    def step(self, action):
+        *outcome, _ = super().step(action)
+        return *outcome, {"action_mask": self.mask()} if self.way != "method" and self.t < self.length else {}
+
+
+def tempting_vector(num_envs, way="info", mode="NextStep", wrapper=None):
+    env = gym.vector.SyncVectorEnv([lambda: Tempting(way)] * num_envs, autoreset_mode=mode)
+    return getattr(wrappers.vector, wrapper)(env) if wrapper else env
+
+
+class Levers(toy_envs.Steps):
+    """One step with a Dict or a Tuple of actions. Each of two parts pays 1 for copying a cue of its own."""
+
+    observation_space = Box(-1, 1, (2,))
+
+    def __init__(self, kind):
+        super().__init__(length=1)
+        self.action_space = {
+            "floats": Dict(arm=Box(-1, 1, (1, 1)), hand=Tuple([Box(-5, 5, (), np.float64)])),
+            "discrete": Tuple([Discrete(2, start=-1), Dict(gear=Box(-1, 0, (1,), np.int32))]),
+            "mixed": Dict(arm=Box(-1, 1, (1,)), gear=Discrete(2, start=-1)),
+        }[kind]
+
+    def observe(self):
+        if self.t == 0:
+            self.cues = self.np_random.choice([-1, 1], 2)
+        return self.cues.astype(np.float32)
+
+    def reward(self, action):
+        parts = [np.ravel(part)[0] for part in optree.tree_leaves(action)]
+        assert self.action_space.contains(optree.tree_map(np.asarray, action)), action
+        return float(sum((part >= 0) == (cue > 0) for part, cue in zip(parts, self.cues)))
+
+
+class Counts(toy_envs.Steps):
+    """Shows its step as a discrete number, in a space of `size`."""
+
+    def __init__(self, size, ending="terminated"):
+        super().__init__(ending=ending)
+        self.observation_space = Dict(step=Discrete(size))
+
+    def observe(self):
+        return {"step": self.t}
+
+
+class Configured(toy_envs.Steps):
+    def __init__(self, batch_size=1, seed=0, num_threads=0):
+        super().__init__()
+        self.pay = batch_size + seed + num_threads
+
+    def reward(self, action):
+        return self.pay
+
+
+def old_gym(part):
+    class OldReset(toy_envs.Steps):
+        def reset(self):
+            return np.zeros(1, np.float32)
+
+    class BareReset(toy_envs.Steps):
+        def reset(self, **kwargs):
+            return super().reset(**kwargs)[0]
+
+    class OldStep(toy_envs.Steps):
+        def step(self, action):
+            return np.zeros(1, np.float32), 1.0, True, {}
+
+    return {"reset": OldReset, "bare": BareReset, "step": OldStep, "class": object}[part]()
+
+
+def undeclared(num_envs):
+    env = toy_envs.Vector(num_envs, "SameStep")
+    env.metadata = {}
+    return env
+
 
 def editable(folder, pay):
     """Write a module with the environment `editable_env:Editable-v0`."""
@@ -200,5 +312,10 @@ def editable(folder, pay):
     Path(folder, "editable_env.py").write_text(source)
 
 
-for name, make in dict(Awkward=awkward, Dial=Dial, Cards=Cards, Recorded=Recorded).items():
+gym.register("Undeclared-v0", vector_entry_point=undeclared)
+gym.register("TemptingVector-v0", vector_entry_point=tempting_vector)
+gym.register("Configured-v2", entry_point=Configured, kwargs={"batch_size": 2})
+gym.register("OldGym-v0", entry_point=old_gym)
+TASKS = {task.__name__: task for task in (Dial, Cards, Recorded, Tempting, Levers, Counts, Configured)}
+for name, make in dict(Awkward=awkward, **TASKS).items():
     gym.register(f"{name}-v0", entry_point=make, disable_env_checker=True)

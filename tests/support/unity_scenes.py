@@ -90,3 +90,15 @@ class Walkers(base_env.BaseEnv):
 
     def close(self):
         pass
+
+
+class Hybrids(Walkers):
+    """Each action has both kinds, and earns the sum of its two numbers."""
+
+    @property
+    def behavior_specs(self):
+        return {self.NAME: super().behavior_specs[self.NAME]._replace(action_spec=base_env.ActionSpec(1, (3,)))}
+
+    def set_actions(self, behavior_name, action):
+        super().set_actions(behavior_name, action)
+        self.earned[self.deciding] = action.continuous[:, 0] + action.discrete[:, 0]
