@@ -16,7 +16,7 @@ Departures from the paper:
   - Targets are estimated again between epochs (Andrychowicz et al. 2020, arXiv:2006.05990).
   - The actor's learning rate follows a desired KL, and hidden layers take Muon's steps (see `PolicyOptimizer`).
   - The next batch is played during the update, by weights that are one update old (see `play`).
-  - The action noise is made to shrink near the end.
+  - The entropy bonus pays for noise only up to a limit, and the noise is made to shrink near the end.
   - The networks have layer normalisation, and the defaults favour few, large gradient steps.
 """
 
@@ -75,6 +75,7 @@ TRAITS = {"objective": "discounted", "peer": "ppo"}  # for benchmark.check and b
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: Size = 64  # environments stepped together
+    num_envs: Size | Derived = None  # environments; if unset, 64, halved until the budget gives 200 batches
     num_steps: PositiveInt = 64  # steps per environment in a batch
     num_minibatches: PositiveInt = 8  # gradient steps per epoch
     update_epochs: PositiveInt = 2  # passes over each batch
@@ -95,7 +96,8 @@ class Args:
     desired_kl: NonNegative = 0.05  # the actor's rate adapts until a batch moves the policy this far; 0 turns that off
     muon: bool = True  # orthogonalise the steps of the hidden layers; if false, the optimizer is plain Adam
     overlap: bool = True  # play the next batch during the update, and so with the weights from before it
-    gamma: ZeroToOne = 0.995  # discount factor
+    stagger: bool = True  # cut the first episodes short, so that the environments do not march in step
+    gamma: ZeroToOne | Derived = None  # discount factor; if unset, 1 - 5 / the time limit, from 0.95 to 0.995
     gae_lambda: ZeroToOne = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     lambda_decay: ZeroToOne = 0.4  # share of lambda that the actor's advantages have lost by the end
     estimate_every: PositiveInt = 1  # epochs after which the improved critic estimates the targets again
@@ -139,6 +141,10 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
+        if self.num_envs is None:  # but batches below 512 steps are too noisy
+            self.num_envs = 64
+            while self.total_timesteps < 200 * self.batch_size and self.batch_size >= 1024 and self.num_envs > 1:
+                self.num_envs //= 2
         if self.num_minibatches > self.batch_size:
             raise UsageError(f"--num-minibatches must be at most --num-envs x --num-steps, {self.batch_size}.")
 
@@ -231,9 +237,11 @@ class Spaces:
 
 
 def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, and refuse what this script cannot train."""
+    """Look at one environment, refuse what this script cannot train, and settle the discount."""
     with contextlib.closing(make_pool(args, seeds=[0])) as pool:
         observations, actions = pool.single_observation_space, pool.single_action_space
+        if args.gamma is None:  # it looks a fifth of an episode ahead
+            args.gamma = min(max(1 - 5 / pool.config["max_episode_steps"], 0.95), 0.995)
     entries = list_entries(observations, [])
     has_images = any(entry.is_image for entry in entries)
     if has_images or not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"):
@@ -332,6 +340,7 @@ class Agent(nn.Module):
         self.critic = nn.Sequential(first, nn.LayerNorm(width), nn.ReLU(True), second, nn.ReLU(True), last)
         std = args.init_noise / math.sqrt(spaces.action_size)  # few actions can be explored widely, many cannot
         self.log_std = nn.Parameter(torch.full((spaces.action_size,), math.log(std)))
+        self.max_log_std = math.log(1.5 * std)  # that the entropy bonus pays for
         self.bounded = nn.Buffer(torch.tensor(spaces.bounded).float().flatten())  # 0 if it has no bounds
 
     def normalise(self, obs: Tensor) -> Tensor:
@@ -405,8 +414,9 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     excess = nn.functional.softshrink(policy.mean, 1.1)  # how far it is outside the bounds and a margin of 0.1
     bound_loss = (excess**2 @ agent.bounded).mean()
     entropy = policy.entropy()
+    bonus = entropy - (agent.log_std - agent.max_log_std).relu().sum()  # or without rewards the noise would only grow
 
-    loss = policy_loss + args.vf_coef * value_loss + args.bound_coef * bound_loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss + args.bound_coef * bound_loss - args.ent_coef * bonus
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "ratio": ratio}
 
 
@@ -556,6 +566,7 @@ def update(loss_fn: Callable[[Batch], Any], optimizer: PolicyOptimizer, batch: B
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
+    args, derived = replace(args), ["gamma"] if args.gamma is None else []
     spaces = read_spaces(args)
     device = set_up_torch(args)
     agent = Agent(args, spaces).to(device)
@@ -565,10 +576,12 @@ def train(args: Args) -> Path:
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
     state = {"agent": agent, "optimizer": optimizer}
-    with Run(args, spaces, device, state) as run:
+    with Run(args, spaces, device, state, num_envs=args.num_envs, gamma=args.gamma, derived=derived) as run:
         if not run.start():
             return run.dir
         with run.open_envs(args) as envs, ThreadPoolExecutor(max_workers=1) as thread:
+            if args.stagger and getattr(envs.pool, "can_cut", True):  # or a batch would hold one moment of all episodes
+                envs.cut_at = np.arange(args.num_envs) * envs.pool.config["max_episode_steps"] // args.num_envs
             # 1. Act
             for rollout, tally in play(agent, envs, thread, run, args):
                 progress = run.global_step / run.total_steps
