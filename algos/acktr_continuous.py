@@ -13,6 +13,7 @@ Departures from the paper:
   - Observations and value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
   - The policy acts in [-1, 1], mapped onto the action bounds. A mean that strays outside is pulled back.
+  - The entropy bonus pays for noise only up to a limit.
   - The noise does not depend on the state, and the critic has layer normalisation.
 """
 
@@ -310,6 +311,7 @@ class Agent(nn.Module):
         self.critic = nn.Sequential(first, nn.LayerNorm(width), nn.ReLU(True), second, nn.ReLU(True), last)
         std = args.init_noise / math.sqrt(spaces.action_size)  # few actions can be explored widely, many cannot
         self.log_std = nn.Parameter(torch.full((spaces.action_size,), math.log(std)))
+        self.max_log_std = math.log(1.5 * std)  # that the entropy bonus pays for
         self.bounded = nn.Buffer(torch.tensor(spaces.bounded).float().flatten())  # 0 if it has no bounds
 
     def normalise(self, obs: Tensor) -> Tensor:
@@ -387,8 +389,9 @@ def actor_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str
     excess = nn.functional.softshrink(policy.mean, 1.1)  # how far it is outside the bounds and a margin of 0.1
     bound_loss = (excess**2 @ agent.bounded).mean()
     entropy = policy.entropy()
+    bonus = entropy - (agent.log_std - agent.max_log_std).relu().sum()  # or without rewards the noise would only grow
 
-    loss = policy_loss + args.bound_coef * bound_loss - args.ent_coef * entropy
+    loss = policy_loss + args.bound_coef * bound_loss - args.ent_coef * bonus
     return loss, {"policy_loss": policy_loss, "entropy": entropy}
 
 

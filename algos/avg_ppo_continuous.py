@@ -18,7 +18,7 @@ Departures from the paper:
   - Targets are estimated again between epochs (Andrychowicz et al. 2020, arXiv:2006.05990).
   - Hidden layers take Muon's steps (see `PolicyOptimizer`).
   - The next batch is played during the update, by weights that are one update old (see `play`).
-  - The action noise is made to shrink near the end.
+  - The entropy bonus pays for noise only up to a limit, and the noise is made to shrink near the end.
   - The critic has layer normalisation and ReLUs, and the defaults favour few, large gradient steps.
 """
 
@@ -357,6 +357,7 @@ class Agent(nn.Module):
         self.critic = nn.Sequential(first, nn.LayerNorm(width), nn.ReLU(True), second, nn.ReLU(True), last)
         std = args.init_noise / math.sqrt(spaces.action_size)  # few actions can be explored widely, many cannot
         self.log_std = nn.Parameter(torch.full((spaces.action_size,), math.log(std)))
+        self.max_log_std = math.log(1.5 * std)  # that the entropy bonus pays for
         self.bounded = nn.Buffer(torch.tensor(spaces.bounded).float().flatten())  # 0 if it has no bounds
 
     def normalise(self, obs: Tensor) -> Tensor:
@@ -436,8 +437,9 @@ def ppo_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, 
     excess = nn.functional.softshrink(policy.mean, 1.1)  # how far it is outside the bounds and a margin of 0.1
     bound_loss = (excess**2 @ agent.bounded).mean()
     entropy = policy.entropy()
+    bonus = entropy - (agent.log_std - agent.max_log_std).relu().sum()  # or without rewards the noise would only grow
 
-    loss = policy_loss + args.vf_coef * value_loss + args.bound_coef * bound_loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss + args.bound_coef * bound_loss - args.ent_coef * bonus
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "ratio": ratio}
 
 

@@ -13,7 +13,7 @@ Departures from the paper:
   - Observations and value targets are standardised by running moments, advantages per batch.
   - A time limit is no terminal state: the value of the last observation stands in for the rest.
   - A Gaussian policy acts in [-1, 1], mapped onto the action bounds. A mean that strays outside is pulled back.
-  - Its noise is made to shrink near the end.
+  - The entropy bonus pays for its noise only up to a limit, and the noise is made to shrink near the end.
   - The learning rate is lowered while the policy moves too fast (see `adapt_rate`).
   - The networks have layer normalisation.
 """
@@ -597,6 +597,7 @@ class Head(nn.Module):
         if size := spaces.low.size:
             std = args.init_noise / math.sqrt(size)  # few actions can be explored widely, many cannot
             self.log_std = nn.Parameter(torch.full((size,), math.log(std)))
+            self.max_log_std = math.log(1.5 * std)  # that the entropy bonus pays for
             self.bounded = nn.Buffer(torch.tensor(spaces.bounded).float().flatten())  # 0 if it has no bounds
 
 
@@ -722,13 +723,14 @@ def ppo_loss(agent: Agent, obs: list[Tensor], batch: Batch, args: Args) -> tuple
         errors = torch.max(errors, (clipped_values - batch.returns) ** 2)
     value_loss = 0.5 * (weights * errors).sum()
 
-    entropy, bound_loss = (weights * policy.entropy()).sum(), torch.zeros_like(value_loss)
+    entropy = (weights * policy.entropy()).sum()
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
     if policy.log_std is not None:
         # Beyond a bound all actions are clipped to the same one, so the reward alone cannot call a mean back.
         excess = nn.functional.softshrink(policy.mean, 1.1)  # how far outside the bounds and a margin of 0.1
-        bound_loss = (weights * (excess**2 @ agent.head.bounded)).sum()
-
-    loss = policy_loss + args.vf_coef * value_loss + args.bound_coef * bound_loss - args.ent_coef * entropy
+        loss = loss + args.bound_coef * (weights * (excess**2 @ agent.head.bounded)).sum()
+        # The entropy bonus has a limit, or without rewards the noise would only grow.
+        loss = loss + args.ent_coef * (policy.log_std - agent.head.max_log_std).relu().sum()
     return loss, {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy, "ratio": ratio}
 
 

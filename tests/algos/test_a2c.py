@@ -62,7 +62,8 @@ def test_last_step_of_an_unroll_is_kept():
     assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0.6561, 0.729, 0.81, 0.9, 1], abs=0.02)
 
 
-@pytest.mark.parametrize("num_steps", [pytest.param(1, marks=pytest.mark.slow), 6])
+@pytest.mark.slow
+@pytest.mark.parametrize("num_steps", [1, 6])
 def test_filler_steps_are_neither_trained_on_nor_counted(num_steps):
     """Episodes last 2 or 3 steps. At step 2 one reward is left; a filler step, worth 0, would also show 2."""
     run = learn("Vector-v0", num_envs=2, num_steps=num_steps, gamma=0.5, total_timesteps=400 + 100 * num_steps)

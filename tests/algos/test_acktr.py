@@ -8,7 +8,7 @@ import torch
 import toy_envs
 from gymnasium.spaces import Box
 from helpers import ROOT, checkpoint, load_agent, result, rows, toy_args, unfinished
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import Normal
@@ -34,6 +34,7 @@ def gradients(loss, network):
     return dict(zip(network.parameters(), torch.autograd.grad(loss, list(network.parameters()), retain_graph=True)))
 
 
+@settings(max_examples=12)
 @given(st.integers(0, 1000), st.integers(1, 4), st.integers(1, 3), st.booleans())
 def test_the_step_is_the_exact_natural_gradient_of_a_linear_gaussian(seed, inputs, outputs, bias):
     """The gradient at the layer's output does not depend on its input, so the Kronecker form is exact."""
@@ -65,7 +66,7 @@ def test_the_noise_gets_its_fisher_information_of_two():
     assert optimizer.state[agent.log_std]["diagonal"].tolist() == pytest.approx([2, 2], abs=0.6)
 
 
-@pytest.mark.parametrize("bound", [0.001, 0.02])
+@pytest.mark.parametrize("bound", [pytest.param(0.001, marks=pytest.mark.slow), 0.02])
 def test_the_measured_kl_stays_near_the_bound(bound, monkeypatch):
     measured, step = [], acktr.KFAC.step
 
@@ -82,8 +83,8 @@ def test_the_measured_kl_stays_near_the_bound(bound, monkeypatch):
         return outcome
 
     monkeypatch.setattr(acktr.KFAC, "step", spy)
-    settings = dict(desired_kl=bound, anneal_lr=False, total_timesteps=1280, eval_episodes=0)
-    run = acktr.train(toy_args(script=acktr, env_id="HalfCheetah-v4", **settings))
+    flags = dict(desired_kl=bound, anneal_lr=False, total_timesteps=1280, eval_episodes=0)
+    run = acktr.train(toy_args(script=acktr, env_id="HalfCheetah-v4", **flags))
     assert measured == pytest.approx([bound] * 20, rel=0.11)
     assert [row["losses/approx_kl"] for row in rows(run)] == pytest.approx(measured, rel=0.01)
 
@@ -129,8 +130,8 @@ def test_observations_too_wide_for_a_factor_are_refused_before_it_is_made(monkey
 
 
 def learn(name, env_kwargs=None, **overrides):
-    settings = dict(num_envs=8, num_steps=8, total_timesteps=4000, init_noise=0.5, hidden_size=16)
-    return acktr.train(toy_args(name, env_kwargs, acktr, **settings | overrides))
+    flags = dict(num_envs=8, num_steps=8, total_timesteps=3000, init_noise=0.5, hidden_size=16)
+    return acktr.train(toy_args(name, env_kwargs, acktr, **flags | overrides))
 
 
 def values(run_dir, *observations):

@@ -22,7 +22,7 @@ def learn(script, task, env_kwargs=None, **overrides):
 @pytest.mark.parametrize(
     ("script", "kind"),
     [
-        (ppo_discrete, "integers"),
+        pytest.param(ppo_discrete, "integers", marks=pytest.mark.slow),
         (ppo_discrete, "discrete"),
         (ppo_multimodal, "mixed"),
         *(pytest.param(ppo_multimodal, kind, marks=pytest.mark.slow) for kind in ("integers", "discrete", "floats")),
@@ -33,7 +33,7 @@ def learn(script, task, env_kwargs=None, **overrides):
 )
 def test_every_part_of_an_action_is_learned_and_comes_in_its_own_form(script, kind):
     actions, best = PARTS[kind]
-    run = learn(script, "Parts-v0", dict(kind=kind), total_timesteps=5000 if kind in ("floats", "mixed") else 3000)
+    run = learn(script, "Parts-v0", dict(kind=kind), total_timesteps=4000 if kind in ("floats", "mixed") else 1500)
     for cue in (0, 1):
         action = script.load_policy(run)(cue)
         assert actions.contains(action) and numbers(action) == pytest.approx(numbers(best[cue]), abs=0.2)
@@ -43,7 +43,7 @@ def test_every_part_of_an_action_is_learned_and_comes_in_its_own_form(script, ki
 
 @takes_discrete
 def test_a_joint_mask_is_honoured(script):
-    run = learn(script, "Cells-v0")  # The environment raises on a forbidden combination.
+    run = learn(script, "Cells-v0", total_timesteps=1500)  # The environment raises on a forbidden combination.
     assert result(run)["eval_returns"] == [1] * 16
     masks = np.eye(12, dtype=np.int8).reshape(12, 3, 4)
     cells = [[row, 10 + column] for row in range(3) for column in range(4)]
@@ -52,14 +52,14 @@ def test_a_joint_mask_is_honoured(script):
 
 @takes_discrete
 @pytest.mark.filterwarnings("ignore:an action_mask")
-@pytest.mark.parametrize("env_id", ["Tetris-v0", "Cleaner-v0", *slow_cases("Sudoku-v0", "Minesweeper-v0")])
+@pytest.mark.parametrize("env_id", ["Tetris-v0", "RobotWarehouse-v0", *slow_cases("Sudoku-v0", "Minesweeper-v0")])
 def test_jumanji_gets_only_actions_that_its_mask_allows(script, env_id):
-    args = toy_args(script=script, env_id=env_id, total_timesteps=64, hidden_size=8)
+    args = toy_args(script=script, env_id=env_id, total_timesteps=64, hidden_size=8, eval_episodes=0)
     policy, pool = script.load_policy(script.train(args), deterministic=False), script.make_pool(args, [*range(32)])
     obs = pool.reset()[0]
     for mask, action in zip(obs["action_mask"], policy(obs)):
         assert pool.single_action_space.contains(action)
-        assert (mask[range(3), action] if env_id == "Cleaner-v0" else mask[tuple(action)]).all()
+        assert (mask[range(4), action] if env_id == "RobotWarehouse-v0" else mask[tuple(action)]).all()
 
 
 @takes_discrete

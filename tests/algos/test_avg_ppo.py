@@ -59,7 +59,8 @@ def test_time_limit_is_bootstrapped_and_costs_nothing():
     assert values(run, 0, 1, 2) == pytest.approx([-1, 0, 1], abs=0.05)
 
 
-@pytest.mark.parametrize("ending", ["terminated", pytest.param("both", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["terminated", "both"])
 def test_termination_leads_to_the_next_start_at_a_cost(ending):
     # Five steps pay 1 each and the last costs 10, so the rate is -1 and the value falls by 2 a step.
     run = learn("Steps-v0", dict(ending=ending), reset_cost=10)
@@ -172,6 +173,7 @@ def test_resuming_keeps_the_averages(monkeypatch, tmp_path):
     assert [row["charts/reward_rate"] for row in rows(apo.train(args))] == [1, 1, 0.5, 0.75]
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_weights():
     first, again, other = (
         apo.train(apo.Args(env_id="Hopper-v4", seed=seed, total_timesteps=256, **SMALL)) for seed in (1, 1, 2)

@@ -35,6 +35,7 @@ def test_the_loaded_policy_runs_without_the_hidden_entries(script, capsys):
         policy(visible)
 
 
+@pytest.mark.slow
 def test_the_critic_sees_a_hidden_entry_and_the_actor_cannot_use_it(script):
     """The best action is half the cue, so a blind actor loses at least 1/6."""
     settings = dict(critic_only=["cue"], total_timesteps=2000, init_noise=0.5, learning_rate=5e-3, eval_episodes=30)

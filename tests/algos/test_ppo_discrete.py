@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import toy_envs
-from gymnasium.spaces import Box, Dict
 from helpers import load_agent, result, rows, same_weights, toy_args
 from hypothesis import given
 from hypothesis import strategies as st
 
 from algos import ppo_discrete as ppo
+
+DEFAULTS = ppo.Args()
 
 
 def small(name, env_kwargs=None, **overrides):
@@ -32,7 +32,7 @@ def values(run_dir, *observations):
 def agent_with(logits, counts, masked=False):
     """An agent with the same logits in every state. Its observation is its mask, if it has one."""
     entry = ppo.Entry(["action_mask"] if masked else [], [len(logits)], [])
-    agent = ppo.Agent(ppo.Args(), ppo.Spaces([entry], ppo.DiscreteActions(counts, 0), "int64"))
+    agent = ppo.Agent(DEFAULTS, ppo.Spaces([entry], ppo.DiscreteActions(counts, 0), "int64"))
     agent.actor[-1].weight.data.zero_()
     agent.actor[-1].bias.data = torch.tensor(logits, dtype=torch.float32)
     return agent
@@ -60,7 +60,7 @@ def test_a_masked_policy_is_the_categorical_over_allowed_actions(entries, forced
     reference = torch.distributions.Categorical(logits=logits.masked_fill(~mask, -math.inf))
     log_probs, zeros = reference.log_prob(actions[:, 0]), torch.zeros(64)
     batch = ppo.Batch(agent.normalise(obs), actions, log_probs, zeros + 1, zeros, zeros)
-    loss, parts = ppo.ppo_loss(agent, batch, ppo.Args())
+    loss, parts = ppo.ppo_loss(agent, batch, DEFAULTS)
     torch.testing.assert_close(parts["ratio"], zeros + 1, atol=1e-4, rtol=0)
     assert parts["entropy"].item() == pytest.approx(reference.entropy().item(), abs=1e-4)
     [gradient] = torch.autograd.grad(loss, agent.actor[-1].bias)
@@ -83,21 +83,23 @@ def test_advantages_that_are_tiny_beside_the_returns_stay_small(size, expected):
     rollout = ppo.Rollout(
         obs, torch.zeros(1, 2, 1), obs, torch.zeros(1, 2), torch.tensor([[size, -size]]), ended, ended, ended
     )
-    batch = ppo.estimate(agent, rollout, torch.zeros(1, 2), 0, epoch=1, args=ppo.Args())  # the returns' deviation is 1
+    batch = ppo.estimate(agent, rollout, torch.zeros(1, 2), 0, epoch=1, args=DEFAULTS)  # the returns' deviation is 1
     assert batch.advantages.tolist() == pytest.approx([expected, -expected])
 
 
 def test_logits_can_be_negative():
-    agent = ppo.Agent(ppo.Args(), ppo.read_spaces(ppo.Args()))
+    agent = ppo.Agent(DEFAULTS, ppo.read_spaces(DEFAULTS))
     assert agent.actor(torch.linspace(-1, 1, 40).view(10, 4)).min() < 0
 
 
+@pytest.mark.slow
 def test_time_limit_is_bootstrapped():
     settings = dict(gamma=0.9, num_envs=2, total_timesteps=5000, learning_rate=0.01, anneal_lr=False)
     run = learn("Idle-v0", dict(ending="truncated", clock=False), **settings)
     assert values(run, 0) == pytest.approx([10], abs=0.1)
 
 
+@pytest.mark.slow
 def test_last_step_is_kept_and_filler_is_not():
     run = learn("Idle-v0", dict(rewards="last"), gamma=0.9, num_steps=5)
     assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0.6561, 0.729, 0.81, 0.9, 1], abs=0.02)
@@ -109,6 +111,7 @@ def test_ratio_is_one_before_the_first_update():
     assert [row["losses/old_approx_kl"] for row in rows(run)] == pytest.approx([0] * 4, abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "task",
     [
@@ -123,9 +126,9 @@ def test_finds_the_best_choice(task):
 
 
 @pytest.mark.filterwarnings("error:an action_mask")
-@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("parts", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_mask_is_honoured_in_training_and_by_the_saved_policy(parts):
-    run = learn("Masked-v0", dict(parts=parts))  # The environment raises on a forbidden action.
+    run = learn("Masked-v0", dict(parts=parts), total_timesteps=2000)  # The environment raises on a forbidden action.
     masks = np.array([[1, 1, 1], [1, 1, 0], [1, 0, 0], [1, 0, 1]])
     obs = {"action_mask": np.hstack([masks, masks[::-1]][:parts]), "a": np.zeros(4), "z": np.zeros((4, 2))}
     assert ppo.load_policy(run)(obs).reshape(4, -1).T.tolist() == [[2, 1, 0, 2], [2, 0, 1, 2]][:parts]
@@ -137,18 +140,10 @@ def test_a_mask_that_allows_nothing_gets_a_warning_and_any_action():
     assert [row["losses/entropy"] for row in rows(run)] == pytest.approx([math.log(3)] * 4)
 
 
-@pytest.mark.parametrize(
-    ("attribute", "space", "message"),
-    [
-        ("action_space", Box(-1, 1, (1,)), "use ppo_continuous.py"),
-        ("observation_space", Box(0, 255, (64, 64, 3), np.uint8), "use ppo_atari.py"),
-        ("observation_space", Dict(camera=Box(0, 255, (64, 64, 3), np.uint8)), "use ppo_multimodal.py"),
-    ],
-)
-def test_refusals(attribute, space, message, monkeypatch):
-    monkeypatch.setattr(toy_envs.Idle, attribute, space)
-    with pytest.raises(ppo.UsageError, match=message):
-        ppo.train(small("Idle-v0"))
+@pytest.mark.parametrize(("kind", "other"), [("vector", "continuous"), ("stack", "atari"), ("senses", "multimodal")])
+def test_a_refusal_names_the_script_that_takes_the_task(kind, other):
+    with pytest.raises(ppo.UsageError, match=f"use ppo_{other}.py"):
+        ppo.train(small("", dict(kind=kind), env_id="export_envs:Sampled-v0"))
     assert not Path("runs").exists()
 
 
@@ -157,6 +152,7 @@ def test_a_game_for_several_players_is_refused():
         ppo.train(small("", env_id="TicTacToe-v1"))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:an action_mask")  # a maze can wall its agent in
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Maze-v0"])
 def test_a_seed_fixes_the_weights(env_id):
@@ -174,7 +170,10 @@ def test_a_desired_kl_steers_the_actors_rate_alone():
 
 @pytest.mark.learning
 @pytest.mark.slow
-@pytest.mark.parametrize(("env_id", "steps", "floor"), [("CartPole-v1", 80_000, 475), ("Acrobot-v1", 200_000, -110)])
+@pytest.mark.parametrize(
+    ("env_id", "steps", "floor"),
+    [("CartPole-v1", 80_000, 475), pytest.param("Acrobot-v1", 200_000, -110, marks=pytest.mark.long)],
+)
 def test_defaults_learn_a_real_task(env_id, steps, floor):
     run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False, num_threads=1))
     assert np.mean(result(run)["eval_returns"]) > floor

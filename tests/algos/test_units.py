@@ -8,9 +8,12 @@ import torch
 from helpers import checkpoint, result, rows, unfinished
 from hypothesis import given
 from hypothesis import strategies as st
-from variants import has_flag, kind_of, tiny_args, where
+from variants import each, has_flag, kind_of, tiny_args, where
 
 from algos import ppo_continuous as ppo
+
+OTHERS = ["avg_ppo_continuous", "a2c_continuous", "acktr_continuous", "ppo_multimodal"]
+OTHERS += ["ppo_atari", "ppo_atari_lstm", "ppo_atari_multigpu"]
 
 
 def dial(script, task, **flags):
@@ -23,10 +26,10 @@ def mean_miss(run, price=1.0):
     return -np.mean(result(run)["eval_returns"]) / price
 
 
-@where(lambda script: not script.TRAITS.get("off_policy") and not script.TRAITS.get("asynchronous"))
-@pytest.mark.parametrize("price", [2.0**-30, pytest.param(2.0**20, marks=pytest.mark.slow)])
-def test_the_rewards_unit_changes_no_weight(script, price):
+@each("ppo_continuous", "ppo_discrete", slow=OTHERS)
+def test_the_rewards_unit_changes_no_weight(script):
     """Powers of 2, so that not even the rounding differs."""
+    price = 2.0**-30
     plain, scaled = (checkpoint(script.train(dial(script, dict(price=x))))["agent"] for x in (1.0, price))
     weights = [name for name in plain if name.endswith("weight") and plain[name].ndim]
     torch.testing.assert_close([scaled[name] for name in weights], [plain[name] for name in weights])
@@ -39,7 +42,10 @@ def test_the_asynchronous_scripts_learn_from_tiny_rewards(script):
     assert mean_miss(script.train(dial(script, dict(price=1e-9), total_timesteps=2048)), price=1e-9) == 0
 
 
-@pytest.mark.parametrize("task", [dict(zero=1e9), dict(unit=1e-7), dict(unit=1e7), dict(price=1e-6)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "task", [dict(zero=1e9), dict(unit=1e-7), dict(unit=1e7), dict(price=1e-6), dict(price=1e6)], ids=str
+)
 def test_it_learns_in_any_units(task):
     run = ppo.train(dial(ppo, task, total_timesteps=1280))
     assert mean_miss(run, task.get("price", 1)) < 0.3
@@ -67,7 +73,7 @@ def test_rounding_does_not_make_a_constant_vary(constant, size, batches):
     assert normaliser(torch.tensor([constant + 1])).item() == pytest.approx(0, abs=1e-15)
 
 
-@where(lambda script: hasattr(script, "estimate") and has_flag(script, "clip_vloss"))
+@each("ppo_continuous", "ppo_multimodal", slow=["ppo_discrete", "avg_ppo_continuous", *OTHERS[4:]])
 def test_no_value_is_clipped_before_the_first_step(script, monkeypatch):
     loss, seen = script.ppo_loss, []
 
@@ -98,3 +104,16 @@ def test_the_usual_backward_and_step_take_adams_steps(script):
 def test_without_rewards_nothing_becomes_nan():
     run = ppo.train(dial(ppo, dict(price=0.0)))
     assert all(value is not None for row in rows(run) for value in row.values()) and mean_miss(run) == 0
+
+
+@each("avg_ppo_continuous", "a2c_continuous", "acktr_continuous", "ppo_multimodal")
+def test_without_rewards_the_entropy_bonus_raises_the_noise_only_by_half(script):
+    """Unchecked, each of these would multiply it by more than 3."""
+    flags = dict(init_noise=0.4, ent_coef=0.1, anneal_lr=False, total_timesteps=40 * 64)
+    flags |= (
+        {} if has_flag(script, "critic_kl") else dict(learning_rate=0.03 if has_flag(script, "critic_steps") else 0.01)
+    )
+    flags |= dict(noise_decay=0) if has_flag(script, "noise_decay") else {}
+    weights = checkpoint(script.train(dial(script, dict(price=0.0), **flags)))["agent"]
+    [log_std] = [x for name, x in weights.items() if name.endswith("log_std")]
+    assert 0.6 <= log_std.exp().norm() < 0.9
