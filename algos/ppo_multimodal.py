@@ -143,10 +143,7 @@ class Args:
             raise UsageError(f"--sequence-length must divide --num-steps, {self.num_steps}, not be {self.bptt_steps}.")
         if self.num_minibatches > (most := self.batch_size // self.bptt_steps):
             per_sequence = " / --sequence-length" if self.memory_size else ""
-            raise UsageError(
-                f"--num-minibatches must be at most --num-envs x --num-steps{per_sequence}, {most}, "
-                f"not {self.num_minibatches}."
-            )
+            raise UsageError(f"--num-minibatches must be at most --num-envs x --num-steps{per_sequence}, {most}.")
 
     @property
     def batch_size(self) -> int:
@@ -865,23 +862,17 @@ def choose_dtype(args: Args, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if (native if args.mixed_precision is None else args.mixed_precision) else torch.float32
 
 
-def warn_unused(args: Args, names: list[str], reason: str) -> None:
-    """Say which of these flags were given, since they have no effect for this reason."""
-    for entry in fields(args):
-        if entry.name in names and getattr(args, entry.name) != entry.default:
-            warnings.warn(f"{flag(entry.name)} has no effect {reason}.", stacklevel=2)
-
-
 def warn_of_unused_flags(spaces: Spaces, args: Args) -> None:
     kinds = {layout.kind for layout in spaces.layouts}
-    if not args.memory_size:
-        warn_unused(args, ["sequence_length"], "without --memory-size")
-    if not spaces.low.size:
-        warn_unused(args, ["init_noise", "noise_decay", "bound_coef"], "with discrete actions")
-    if "image" not in kinds:
-        warn_unused(args, ["frame_size"], "without images")
-    if kinds == {"vector"} and args.mixed_precision:
-        warn_unused(args, ["mixed_precision"], "without images or boards")
+    for names, is_unused, reason in [
+        (["sequence_length"], not args.memory_size, "without --memory-size"),
+        (["init_noise", "noise_decay", "bound_coef"], not spaces.low.size, "with discrete actions"),
+        (["frame_size"], "image" not in kinds, "without images"),
+        (["mixed_precision"], kinds == {"vector"} and args.mixed_precision, "without images or boards"),
+    ]:
+        for name in names:
+            if is_unused and getattr(args, name) != getattr(Args, name):
+                warnings.warn(f"{flag(name)} has no effect {reason}.", stacklevel=2)
 
 
 def train(args: Args) -> Path:
