@@ -77,6 +77,7 @@ TRAITS = {"objective": "discounted", "off_policy": True, "fixed_noise": True, "p
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 
 
 @dataclass
@@ -221,9 +222,11 @@ class Spaces:
 
 
 def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, and refuse what this script cannot train."""
+    """Look at one environment, refuse what this script cannot train, and settle the discount."""
     with contextlib.closing(make_pool(args, seeds=[0])) as pool:
         observations, actions = pool.single_observation_space, pool.single_action_space
+        if args.gamma is None:  # it looks a fifth of an episode ahead
+            args.gamma = min(max(1 - 5 / pool.config["max_episode_steps"], 0.95), 0.995)
     entries = list_entries(observations, [])
     has_images = any(entry.is_image for entry in entries)
     if has_images or not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"):

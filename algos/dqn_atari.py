@@ -77,6 +77,7 @@ TRAITS = {"objective": "discounted", "off_policy": True, "peer": "dqn"}  # for b
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 BatchSize = Annotated[int, Field(ge=1, le=10**6)]
 Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter one would take for ever
 
@@ -386,14 +387,11 @@ class Agent(nn.Module):
         self.advantages = linear(preset.hidden_size, spaces.action_size, gain=0.01)
         self.value = linear(preset.hidden_size, 1, gain=0.01) if args.dueling else None
 
-    def encode(self, frames: Tensor) -> Tensor:
-        inputs = self.obs_norm(frames, self.dtype).permute(0, 3, 1, 2)  # a view, so memory stays channels-last
-        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            return self.encoder(inputs).float()
-
     def forward(self, frames: Tensor) -> Tensor:
         """The value of each action, as [batch, actions]."""
-        features = self.encode(frames)  # [batch, hidden_size]
+        inputs = self.obs_norm(frames, self.dtype).permute(0, 3, 1, 2)  # a view, so memory stays channels-last
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
+            features = self.encoder(inputs).float()  # [batch, hidden_size]
         advantages = self.advantages(features)
         if self.value is None:
             return advantages
@@ -562,9 +560,6 @@ def require_room(args: Args, device: torch.device, replay_bytes: int, update_byt
             raise UsageError(f"{what} needs {sizes}. Lower {fix}.")
 
 
-FAN_OUT = 32  # children of a node in the sum tree. With two, the tree is deep, and each level is a turn of a loop.
-
-
 class Priorities:
     """A priority for each slot of a ring, in a sum tree: drawing in proportion to them takes logarithmic time.
 
@@ -573,15 +568,16 @@ class Priorities:
     """
 
     training_only = True  # no part of a kept policy, or of --init-from
+    FAN_OUT = 32  # children of a node. With two, the tree is deep, and each level is a turn of a loop.
     BYTES = 3 * 8  # for each slot: a float64 here, and in two snapshots for the checkpoint
 
     def __init__(self, size: int) -> None:
         self.highest = 1.0  # of all priorities so far
-        nodes = math.ceil(size / FAN_OUT)
-        self.levels = [np.zeros((nodes, FAN_OUT))]
+        nodes = math.ceil(size / self.FAN_OUT)
+        self.levels = [np.zeros((nodes, self.FAN_OUT))]
         while nodes > 1:
-            nodes = math.ceil(nodes / FAN_OUT)
-            self.levels.append(np.zeros((nodes, FAN_OUT)))
+            nodes = math.ceil(nodes / self.FAN_OUT)
+            self.levels.append(np.zeros((nodes, self.FAN_OUT)))
 
     def total(self) -> float:
         return float(self.levels[-1].sum())
@@ -592,7 +588,7 @@ class Priorities:
         nodes, sums = slots, priorities
         for level in self.levels:
             level.reshape(-1)[nodes] = sums
-            nodes = nodes // FAN_OUT  # their parents
+            nodes = nodes // self.FAN_OUT  # their parents
             sums = level[nodes].sum(axis=1)
 
     def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -608,9 +604,8 @@ class Priorities:
             ends = level[nodes].cumsum(axis=1)  # [count, FAN_OUT]: where each child's stretch ends
             points = np.minimum(points, np.nextafter(ends[:, -1], 0))  # or rounding could step past the last child
             children = (ends <= points[:, None]).sum(axis=1)
-            starts = np.where(children > 0, ends[draws, children - 1], 0)
-            points -= starts
-            nodes = FAN_OUT * nodes + children
+            points -= np.where(children > 0, ends[draws, children - 1], 0)  # where the child's stretch starts
+            nodes = self.FAN_OUT * nodes + children
         return nodes, self.levels[0].reshape(-1)[nodes]
 
     def state_dict(self) -> dict[str, Any]:
@@ -645,18 +640,12 @@ class FrameReplay:
 
     def __init__(self, args: Args, spaces: Spaces, device: torch.device) -> None:
         self.args = args
-        protocol = args.atari_protocol
-        self.stack_size = protocol["stack_num"] if protocol else 1
+        self.stack_size = args.atari_protocol["stack_num"] if args.atari_protocol else 1
         height, width, channels = spaces.frame_shape
         frame_shape = height, width, channels // self.stack_size
-        frame_columns = {"frame": (frame_shape, np.uint8)}
-        step_columns = {
-            "obs": ((self.stack_size,), np.int64),
-            "next_obs": ((self.stack_size,), np.int64),
-            "actions": ((), np.int64),
-            "returns": ((), np.float32),
-            "discounts": ((), np.float32),
-        }
+        frame_columns: Columns = {"frame": (frame_shape, np.uint8)}
+        step_columns: Columns = dict.fromkeys(["obs", "next_obs"], ((self.stack_size,), np.int64))
+        step_columns |= dict(actions=((), np.int64), returns=((), np.float32), discounts=((), np.float32))
         # An episode has one frame more than it has steps, so there is room for 5% more frames. The reserve is for the
         # newest steps, which must never lose theirs, even if each of them brings two whole stacks.
         reserve = args.num_envs * (args.n_step + self.stack_size) * 2 * self.stack_size
@@ -875,7 +864,7 @@ def play_step(agent: Agent, envs: "Envs", run: "Run", replay: FrameReplay, epsil
         best = agent(frames).argmax(dim=-1).cpu().numpy()
         explores = np.random.random(len(best)) < epsilons
         actions = np.where(explores, np.random.randint(spaces.action_size, size=len(best)), best)
-        if run.args.norm_pixels:
+        if run.args.norm_pixels and envs.real.any():
             agent.obs_norm.update(frames if envs.real.all() else frames[envs.real])
     with run.timer("simulator"):
         step = envs.step(spaces.to_bounds(actions))
@@ -884,13 +873,6 @@ def play_step(agent: Agent, envs: "Envs", run: "Run", replay: FrameReplay, epsil
     if len(restarted) > 0:
         replay.see(spaces.to_frames(envs.obs[restarted]), restarted)
     return step
-
-
-def advise(args: Args, device: torch.device) -> None:
-    if not args.norm_pixels:
-        warn_unused(args, ["pixel_horizon"], "with --no-norm-pixels")
-    if device.type == "cpu" and args.preset != "cpu":
-        print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
 
 
 def train(args: Args) -> Path:
@@ -914,8 +896,7 @@ def train(args: Args) -> Path:
         if is_due(args.target_network_frequency, number, args):
             target.load_state_dict(agent.state_dict())
         beta = args.priority_beta + progress * (1 - args.priority_beta)
-        drawn = replay.draw(beta, device)
-        if drawn is None:
+        if (drawn := replay.draw(beta, device)) is None:
             return {}
         slots, batch = drawn
         batch = batch._replace(returns=batch.returns / reward_unit.refresh())
@@ -934,7 +915,10 @@ def train(args: Args) -> Path:
         if not run.start():
             return run.dir
         warn_of_schedule(args, run.total_steps)
-        advise(args, device)
+        if device.type == "cpu" and args.preset != "cpu":
+            print("There is no GPU in use. --preset cpu, with smaller frames and a smaller network, is faster.")
+        if not args.norm_pixels:
+            warn_unused(args, ["pixel_horizon"], "with --no-norm-pixels")
         if args.priority_alpha == 0:
             warn_unused(args, ["priority_beta"], "with --priority-alpha 0")
         if not args.exploration_fraction:

@@ -74,6 +74,7 @@ TRAITS = {"objective": "discounted", "off_policy": True, "peer": "dqn"}  # for b
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 BatchSize = Annotated[int, Field(ge=1, le=10**6)]
 Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter one would take for ever
 
@@ -552,9 +553,6 @@ def update_bytes(args: Args) -> int:
     return 10 * 4 * args.hidden_size * (2 * args.hidden_size + args.batch_size)
 
 
-FAN_OUT = 32  # children of a node in the sum tree. With two, the tree is deep, and each level is a turn of a loop.
-
-
 class Priorities:
     """A priority for each slot of a ring, in a sum tree: drawing in proportion to them takes logarithmic time.
 
@@ -563,15 +561,16 @@ class Priorities:
     """
 
     training_only = True  # no part of a kept policy, or of --init-from
+    FAN_OUT = 32  # children of a node. With two, the tree is deep, and each level is a turn of a loop.
     BYTES = 3 * 8  # for each slot: a float64 here, and in two snapshots for the checkpoint
 
     def __init__(self, size: int) -> None:
         self.highest = 1.0  # of all priorities so far
-        nodes = math.ceil(size / FAN_OUT)
-        self.levels = [np.zeros((nodes, FAN_OUT))]
+        nodes = math.ceil(size / self.FAN_OUT)
+        self.levels = [np.zeros((nodes, self.FAN_OUT))]
         while nodes > 1:
-            nodes = math.ceil(nodes / FAN_OUT)
-            self.levels.append(np.zeros((nodes, FAN_OUT)))
+            nodes = math.ceil(nodes / self.FAN_OUT)
+            self.levels.append(np.zeros((nodes, self.FAN_OUT)))
 
     def total(self) -> float:
         return float(self.levels[-1].sum())
@@ -582,7 +581,7 @@ class Priorities:
         nodes, sums = slots, priorities
         for level in self.levels:
             level.reshape(-1)[nodes] = sums
-            nodes = nodes // FAN_OUT  # their parents
+            nodes = nodes // self.FAN_OUT  # their parents
             sums = level[nodes].sum(axis=1)
 
     def draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -598,9 +597,8 @@ class Priorities:
             ends = level[nodes].cumsum(axis=1)  # [count, FAN_OUT]: where each child's stretch ends
             points = np.minimum(points, np.nextafter(ends[:, -1], 0))  # or rounding could step past the last child
             children = (ends <= points[:, None]).sum(axis=1)
-            starts = np.where(children > 0, ends[draws, children - 1], 0)
-            points -= starts
-            nodes = FAN_OUT * nodes + children
+            points -= np.where(children > 0, ends[draws, children - 1], 0)  # where the child's stretch starts
+            nodes = self.FAN_OUT * nodes + children
         return nodes, self.levels[0].reshape(-1)[nodes]
 
     def state_dict(self) -> dict[str, Any]:
@@ -630,13 +628,8 @@ class StepReplay:
 
     def __init__(self, args: Args, spaces: Spaces, device: torch.device) -> None:
         self.args = args
-        step_columns = {
-            "obs": ((spaces.obs_size,), np.float32),
-            "next_obs": ((spaces.obs_size,), np.float32),
-            "actions": ((), np.int64),
-            "returns": ((), np.float32),
-            "discounts": ((), np.float32),
-        }
+        step_columns: Columns = dict.fromkeys(["obs", "next_obs"], ((spaces.obs_size,), np.float32))
+        step_columns |= dict(actions=((), np.int64), returns=((), np.float32), discounts=((), np.float32))
         replay_bytes = args.buffer_size * (row_bytes(step_columns) + Priorities.BYTES)
         require_room(args, device, replay_bytes, update_bytes(args), "--batch-size or --hidden-size")
         self.steps = Replay(args.buffer_size, step_columns)
@@ -841,8 +834,7 @@ def train(args: Args) -> Path:
         if is_due(args.target_network_frequency, number, args):
             target.load_state_dict(agent.state_dict())
         beta = args.priority_beta + progress * (1 - args.priority_beta)
-        drawn = replay.draw(beta, device)
-        if drawn is None:
+        if (drawn := replay.draw(beta, device)) is None:
             return {}
         slots, batch = drawn
         batch = batch._replace(returns=batch.returns / reward_unit.refresh())

@@ -69,6 +69,7 @@ TRAITS = {"objective": "discounted", "off_policy": True, "peer": "sac-her"}  # f
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 BatchSize = Annotated[int, Field(ge=1, le=10**6)]
 Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter one would take for ever
 Ratio = Annotated[int, Field(ge=0, le=10**6)]
@@ -919,9 +920,9 @@ def train(args: Args) -> Path:
         elif args.init_from:
             warn_unused(args, ["alpha"], "with --init-from, unless with --no-autotune")
         losses: dict[str, Tensor] = {}  # the latest value of each
-        unfinished: list[list[dict[str, Any]]] = [[] for _ in range(args.num_envs)]  # each environment's episode
         with run.open_envs(args) as envs:
             goals = Goals(spaces, find_task(args, envs.pool))
+            unfinished: list[list[dict[str, Any]]] = [[] for _ in envs.obs]  # each environment's episode
             while (global_step := run.global_step + envs.tally["steps"]) < run.total_steps:
                 # 1. Act, at random until learning starts, unless the policy is trained already
                 at_random = global_step < args.learning_starts and not args.init_from

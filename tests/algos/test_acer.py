@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toy_envs
 from helpers import checkpoint, load_agent, result, toy_args, unfinished
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,8 +49,8 @@ def test_the_bias_correction_makes_up_for_the_truncation(seed, limit):
 def test_importance_weights_are_ratios_of_densities_and_stay_finite():
     actions, means, old_means = torch.tensor([[[0.2, 0.0]], [[0.0, 0.1]], [[0.5, -0.1]]])
     new, old = (torch.distributions.Normal(x, 0.3).log_prob(actions).sum(-1) for x in (means, old_means))
-    torch.testing.assert_close(acer.importance_weights(actions, means, old_means, 0.3), (new - old).exp())
-    extremes = acer.importance_weights(torch.tensor([[99.0], [-99]]), torch.ones(1), -torch.ones(1), 0.01)
+    torch.testing.assert_close(acer.FixedGaussian(means, 0.3).ratio(actions, old_means), (new - old).exp())
+    extremes = acer.FixedGaussian(torch.ones(1), 0.01).ratio(torch.tensor([[99.0], [-99]]), -torch.ones(1))
     assert extremes.isfinite().all() and (1 / extremes).isfinite().all()
 
 
@@ -117,6 +119,7 @@ def test_time_limit_is_bootstrapped():
     assert values(learn("Steps-v0", dict(ending="truncated", clock=False), gamma=0.9), 0) == pytest.approx([10], 0.03)
 
 
+@pytest.mark.slow
 def test_last_step_of_an_unroll_is_kept():
     run = learn("Steps-v0", dict(rewards="last"), gamma=0.9)
     assert values(run, 0, 1, 2, 3, 4) == pytest.approx([0.6561, 0.729, 0.81, 0.9, 1], abs=0.02)
@@ -129,14 +132,42 @@ def test_filler_steps_are_neither_trained_on_nor_counted():
     assert agent.obs_norm.count == agent.value_norm.count == result(run)["global_step"]
 
 
+@pytest.mark.slow
 def test_learns_the_best_action_within_bounds_that_are_off_centre():
     assert acer.load_policy(learn("Target-v0", tau=0.1, action_noise=0.2))(np.zeros(1)) == pytest.approx(
         [11.5, 0], abs=0.15
     )
 
 
-@pytest.mark.learning
+@pytest.mark.parametrize("flags", [dict(action_samples=10**9), dict(action_samples=10_000), dict(hidden_size=16_384)])
+def test_an_update_that_cannot_fit_is_refused_before_memory_is_taken(flags, monkeypatch):
+    monkeypatch.setattr(acer, "free_memory", lambda: 4e9)
+    with pytest.raises(acer.UsageError, match=acer.flag(*flags)):
+        acer.train(acer.Args(env_id="Pendulum-v1", cuda=False, **flags))
+    assert not Path("runs").exists()
+
+
+class LatePay(toy_envs.Steps):
+    """The best action is 0.5, but nothing pays in an environment's first 300 steps."""
+
+    total = 0
+
+    def reward(self, action):
+        self.total += 1
+        return -(float(action[0] - 0.5) ** 2) if self.total > 300 else 0.0
+
+
+gym.register("AcerLatePay-v0", entry_point=LatePay, disable_env_checker=True)
+
+
 @pytest.mark.slow
+def test_it_learns_after_a_stretch_without_rewards():
+    run = learn("", dict(length=1), env_id="AcerLatePay-v0", total_timesteps=4800)
+    assert acer.load_policy(run)(np.zeros(1)) == pytest.approx([0.5], abs=0.1)
+
+
+@pytest.mark.learning
+@pytest.mark.long
 def test_defaults_learn_halfcheetah():
     """Standing still scores 0."""
     run = acer.train(acer.Args(total_timesteps=100_000, cuda=False, num_threads=1, eval_episodes=0))

@@ -1,6 +1,7 @@
 """DQN's loss, priorities, exploration, and the replay buffer that stores each frame once."""
 
 import types
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -36,11 +37,13 @@ def test_dueling_centres_the_advantages(dueling, expected):
 
 
 def test_each_environment_explores_at_its_own_rate():
+    """The best action is 0, and half of the random ones are 1."""
     epsilons = dqn.exploration_rates(dqn.Args(num_envs=8))
     assert epsilons == pytest.approx(0.4 ** np.arange(1, 9))
     np.random.seed(0)
-    changed = np.mean([dqn.epsilon_greedy(np.zeros(8, int), epsilons, 4) > 0 for _ in range(5000)], 0)
-    assert changed == pytest.approx(0.75 * epsilons, abs=0.02)
+    args = replay_args(dqn, "Screen-v0", dict(length=1), num_envs=2, n_step=1, norm_pixels=False)
+    actions = play(args, 600, epsilons=np.array([0.8, 0.2]))[0].steps.get(np.arange(1200))["actions"]
+    assert actions.reshape(-1, 2).mean(0) == pytest.approx([0.4, 0.1], abs=0.05)
 
 
 @given(st.integers(1, 40_000), st.lists(st.tuples(st.floats(0, 1), st.floats(0.01, 10)), min_size=1, max_size=9))
@@ -60,12 +63,12 @@ def test_priorities_are_positive_and_finite_whatever_the_errors():
     assert dqn.priorities_from(errors, alpha=0.5) == pytest.approx(np.sqrt([4, 0.001, 1.001, 1.001]))
 
 
-def play(args, steps):
+def play(args, steps, epsilons=1.0):
     """Play at random into a replay buffer. Also return every step as the environments gave it."""
     spaces, history = dqn.read_spaces(args), []
-    replay, agent = dqn.FrameReplay(args, spaces), lambda frames: torch.zeros(len(frames), 1)
+    replay, agent = dqn.FrameReplay(args, spaces, CPU), lambda frames: torch.zeros(len(frames), 1)
     run = types.SimpleNamespace(args=args, device=CPU, timer=lambda _: torch.no_grad())
-    with dqn.Envs(args, spaces, list(range(args.num_envs))) as envs:
+    with closing(dqn.Envs(args, spaces, list(range(args.num_envs)))) as envs:
         step = envs.step
 
         def spy(actions):
@@ -76,7 +79,7 @@ def play(args, steps):
         envs.step = spy
         replay.see(spaces.to_frames(envs.obs), np.arange(args.num_envs))
         for _ in range(steps):
-            dqn.play_step(agent, envs, run, replay, 1.0)
+            dqn.play_step(agent, envs, run, replay, epsilons)
     return replay, history
 
 
@@ -149,6 +152,7 @@ def test_the_target_network_moves_only_when_its_period_is_up(period, copied):
     assert saved["priorities"]["leaves"].unique().numel() > 3  # the errors have replaced the first priorities
 
 
+@pytest.mark.slow
 def test_learns_from_a_users_images():
     args = replay_args(
         dqn, "Dot-v0", dict(shape=[60, 80, 3]), total_timesteps=640, train_frequency=8.0, eval_episodes=20

@@ -1,10 +1,13 @@
 """DQN on vectors: masks, the buffer and the schedule of exploration. Its loss and priorities are dqn_atari.py's."""
 
 import types
+from contextlib import closing
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+import toy_envs
 from helpers import load_agent, replay_args, result, rows
 
 from algos import dqn_atari
@@ -58,11 +61,44 @@ def test_learns_the_best_allowed_action_and_never_takes_another():
     assert policy({"a": np.zeros(4, int), "action_mask": masks, "z": np.zeros((4, 2))}).tolist() == [2, 1, 2, 0]
 
 
+class Fenced(toy_envs.Steps):
+    """An integer Box from 3 to 5, of which one value is allowed at each step. The mask is in `info`, or a method."""
+
+    action_space = gym.spaces.Box(3, 5, (1,), np.int64)
+
+    def __init__(self, in_info):
+        super().__init__()
+        self.in_info = in_info
+        if not in_info:
+            self.action_masks = self.mask
+
+    def mask(self):
+        return (np.arange(3) == self.t % 3).astype(np.int8)
+
+    def reset(self, **how):
+        return super().reset(**how)[0], {"action_mask": self.mask()} if self.in_info else {}
+
+    def step(self, action):
+        assert action.tolist() == [3 + self.t % 3]
+        return *super().step(np.zeros(1, np.float32))[:4], {"action_mask": self.mask()} if self.in_info else {}
+
+
+gym.register("DqnFenced-v0", entry_point=Fenced, disable_env_checker=True)
+
+
+@pytest.mark.parametrize("in_info", [True, False])
+def test_a_mask_outside_the_observation_holds_in_training_and_evaluation(in_info):
+    run = dqn.train(replay_args(dqn, "", dict(in_info=in_info), env_id="DqnFenced-v0"))
+    assert result(run)["eval_returns"] == [5, 5]
+    obs = {"observation": np.zeros((2000, 1)), "action_mask": np.tile([0, 1, 0], (2000, 1))}
+    assert (dqn.load_policy(run, deterministic=False)(obs) == 4).all()
+
+
 def transitions(args, steps):
     spaces = dqn.read_spaces(args)
-    replay, agent = dqn.StepReplay(args, spaces), dqn.Agent(args, spaces)
+    replay, agent = dqn.StepReplay(args, spaces, CPU), dqn.Agent(args, spaces)
     run = types.SimpleNamespace(device=CPU, timer=lambda _: torch.no_grad())
-    with dqn.Envs(args, spaces, list(range(args.num_envs))) as envs:
+    with closing(dqn.Envs(args, spaces, list(range(args.num_envs)))) as envs:
         for _ in range(steps):
             dqn.play_step(agent, envs, run, replay, 1.0)
     _, batch = replay.draw(1, CPU)
@@ -82,7 +118,7 @@ def test_n_step_transitions_by_brute_force(seed):
     rng = np.random.default_rng(seed)
     steps, envs, n_step, gamma = 40, 3, int(rng.integers(1, 6)), float(rng.choice([0, 0.5, 1]))
     args = replay_args(dqn, "Idle-v0", n_step=n_step, gamma=gamma, num_envs=envs, buffer_size=200)
-    replay = dqn.StepReplay(args, dqn.read_spaces(args))
+    replay = dqn.StepReplay(args, dqn.read_spaces(args), CPU)
     numbers = np.arange(steps * envs, dtype=np.float32).reshape(steps, envs, 1)
     rewards, (real, ends, fails) = rng.integers(9, size=(steps, envs)), rng.random((3, steps, envs))
     real, done, terminated = real < 0.8, ends < 0.2, (ends < 0.2) & (fails < 0.5)
@@ -115,7 +151,7 @@ def test_time_limit_is_bootstrapped():
 
 
 def test_an_action_of_several_parts_is_sent_to_ppo():
-    with pytest.raises(dqn.UsageError, match=r"needs Discrete actions.*use ppo_discrete\.py"):
+    with pytest.raises(dqn.UsageError, match=r"use ppo_discrete\.py"):
         dqn.read_spaces(replay_args(dqn, "Masked-v0", dict(parts=2)))
 
 

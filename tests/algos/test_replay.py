@@ -1,13 +1,16 @@
 """What the off-policy scripts share: the schedule, the replay buffer on disk, and resuming with it."""
 
+import functools
 import shutil
 import signal
 import tempfile
 import types
+from collections import defaultdict
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from helpers import checkpoint, replay_args, result, rows, same_weights
 from hypothesis import given
@@ -20,7 +23,7 @@ from algos import sac_her as her
 
 TASKS = {sac: "Offset-v0", ddpg: "Offset-v0", her: "Line-v0", dqn: "Screen-v0"}
 every = pytest.mark.parametrize("script", TASKS, ids=["sac", "ddpg", "her", "dqn"])
-COLUMNS = dict(number=sac.Column((), np.int64))
+COLUMNS = dict(number=((), np.int64))
 
 
 def toy(script, **overrides):
@@ -42,7 +45,7 @@ def test_a_period_does_not_depend_on_divisibility(num_envs):
 
 
 @every
-@pytest.mark.parametrize("num_envs", [1, 7])
+@pytest.mark.parametrize("num_envs", [pytest.param(1, marks=pytest.mark.slow), 7])
 def test_the_number_of_updates_is_set_by_the_steps_alone(script, num_envs):
     run = script.train(toy(script, num_envs=num_envs, total_timesteps=224, train_frequency=8.0, eval_episodes=0))
     assert result(run)["global_step"] == 224
@@ -72,40 +75,53 @@ def test_a_row_with_other_columns_is_not_stored():
     assert len(replay) == 0
 
 
-@given(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25), st.booleans()), min_size=1, max_size=6))
+def restart(folder, ids):
+    """A ring as a run restores it from a checkpoint with these ids, and a function that tells it of an event."""
+    replay = sac.Replay(17, COLUMNS)
+    replay.load_state_dict(ids)
+    run = types.SimpleNamespace(args=sac.Args, state={"steps": replay}, path=folder, global_step=0, total_steps=1)
+    run.listeners = defaultdict(list)
+    sac.ReplayFiles(run, "steps")
+    sac.Run.tell(run, "start")
+    return replay, functools.partial(sac.Run.tell, run)
+
+
+@given(st.lists(st.tuples(st.integers(0, 25), st.integers(0, 25), st.sampled_from("dfsk")), min_size=1, max_size=6))
 def test_the_disk_always_matches_the_last_checkpoint(saves):
-    """Rows are added before a snapshot and between it and its save. The process may die before the checkpoint."""
+    """Rows are added before a snapshot and between it and its save.
+
+    Then the process dies before the checkpoint (d), fails to write it twice (f), stops after it (s) or keeps going (k).
+    """
     with tempfile.TemporaryDirectory() as name:
-        folder, replay = Path(name), sac.Replay(17, COLUMNS)
-        saved = replay.state_dict()
-        for before, after, dies in saves:
-            files = sac.ReplayFiles(replay, folder)
+        replay, tell = restart(Path(name), saved := dict(first=0, count=0))
+        for before, after, fate in saves:
             numbered(replay, before)
-            state = replay.state_dict()
+            snapshot = {"steps": replay.state_dict()}
             numbered(replay, after)
-            files.write(state)
-            if not dies:
-                files.prune(saved := state)
-            restored = sac.Replay(17, COLUMNS)
-            restored.load_state_dict(saved)
-            sac.ReplayFiles(restored, folder).read()
-            assert held(restored) == [*range(saved["first"], saved["count"])]
-            assert dies or len(restored) >= min(saved["count"] - replay.first, 0 if after else len(replay))
-            replay = restored
+            for _ in range(1 + (fate == "f")):
+                tell("save", snapshot)
+            if fate in "sk":
+                saved = snapshot["steps"]
+                assert saved["first"] <= replay.first
+            if fate == "k":
+                tell("batch", {})
+            else:
+                replay, tell = restart(Path(name), saved)
+                assert held(replay) == [*range(saved["first"], saved["count"])]
+        assert held(restart(Path(name), saved)[0]) == [*range(saved["first"], saved["count"])]
 
 
-def test_rows_are_written_once_and_old_pieces_go(monkeypatch):
-    monkeypatch.setattr(sac, "PIECE_BYTES", 5 * 8)
-    replay, seen = sac.Replay(17, COLUMNS), {}
-    files = sac.ReplayFiles(replay, Path("replay"))
+def test_rows_are_written_once_and_old_pieces_go(monkeypatch, tmp_path):
+    monkeypatch.setattr(sac.ReplayFiles, "PIECE_BYTES", 5 * 8)
+    (replay, tell), seen = restart(tmp_path, dict(first=0, count=0)), {}
     for _ in range(10):
         numbered(replay, 7)
-        files.write(replay.state_dict())
-        pieces = files.prune(replay.state_dict())
-        for start, end, path in pieces:
-            assert seen.setdefault((start, end), path.stat().st_mtime_ns) == path.stat().st_mtime_ns
+        tell("save", {"steps": replay.state_dict()})
+        tell("result", {})
+        pieces = {tuple(map(int, x.stem.split("-"))): x.stat().st_mtime_ns for x in tmp_path.glob("replay/steps/*")}
+        assert all(seen.setdefault(ids, time) == time for ids, time in pieces.items())
     assert sum(end - start for start, end in seen) == 70 and max(end - start for start, end in seen) == 5
-    assert [piece[:2] for piece in pieces] == [(49, 54), (54, 56), (56, 61), (61, 63), (63, 68), (68, 70)]
+    assert sorted(pieces) == [(49, 54), (54, 56), (56, 61), (61, 63), (63, 68), (68, 70)]
 
 
 def stop_at(step, script, args, monkeypatch, how=lambda: signal.raise_signal(signal.SIGTERM), error=SystemExit):
@@ -120,7 +136,7 @@ def stop_at(step, script, args, monkeypatch, how=lambda: signal.raise_signal(sig
 
 
 @every
-@pytest.mark.parametrize("crash", [False, True], ids=["signal", "crash"])
+@pytest.mark.parametrize("crash", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["signal", "crash"])
 def test_a_resumed_run_goes_on_with_its_replay(script, crash, monkeypatch):
     args = toy(script, run_dir=Path("run"), checkpoint_seconds=0 if crash else 60, eval_episodes=0)
     before = stop_at(144, script, args, monkeypatch, *[lambda: 1 / 0, ZeroDivisionError] * crash)
@@ -168,26 +184,29 @@ def test_a_replay_that_cannot_fit_is_refused_before_anything_is_written(script, 
     ],
     ids=["v2-job", "v2-parent", "v1-job", "v1-container", "none"],
 )
-def test_the_memory_limit_is_the_lowest_above_the_process(groups, files, expected, tmp_path):
+def test_the_memory_limit_is_the_lowest_above_the_process(groups, files, expected, tmp_path, monkeypatch):
+    """The machine has 10,000 bytes free, and the process uses 100."""
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(available=10_000))
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: types.SimpleNamespace(rss=100))
     tree = {f"sys/fs/cgroup/{name}": limit for name, limit in files.items()} | {"proc/self/cgroup": groups}
     for name, content in tree.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{content}\n")
-    assert sac.memory_limit(tmp_path) == expected
+    assert sac.free_memory(tmp_path) == min(expected - 100, 10_000)
 
 
 @every
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (dict(buffer_size=10**9), r"GB of memory, and [0-4]\.\d GB is free"),
+        (dict(buffer_size=10**9), r"GB of memory, and 4\.0 GB is free"),
         (dict(batch_size=10**6), r"an update needs .* Lower --batch-size"),
-        (dict(train_frequency=1e-9), "--train-frequency must be at least 0.001"),
+        (dict(train_frequency=1e-9), r"--train-frequency.* 0.001"),
     ],
     ids=["buffer", "batch", "frequency"],
 )
 def test_what_a_job_of_4_gb_could_never_do_is_refused_at_once(script, flags, message, monkeypatch):
-    monkeypatch.setattr(script, "memory_limit", lambda: 4e9)
+    monkeypatch.setattr(script, "free_memory", lambda: 4e9)
     width = {} if script is dqn else dict(hidden_size=256)
     with pytest.raises(script.UsageError, match=message):
         script.train(toy(script, **flags, **width))
@@ -214,9 +233,9 @@ def test_a_flag_without_effect_gets_one_line(script, flags, unused, recwarn):
 
 
 def test_a_budget_that_ends_before_the_first_update_or_the_actors_says_so(capsys):
-    with pytest.warns(UserWarning, match="actor will learn nothing"):
-        ddpg.train(toy(ddpg, total_timesteps=64, train_frequency=100.0, critic_warm_up=32, eval_episodes=0))
-    assert "within --train-frequency 100" in capsys.readouterr().out
+    ddpg.train(toy(ddpg, total_timesteps=64, train_frequency=100.0, critic_warm_up=32, eval_episodes=0))
+    printed = capsys.readouterr().out
+    assert "within --train-frequency 100" in printed and "within --critic-warm-up 32" in printed
 
 
 def test_a_budget_that_ends_before_learning_says_so(capsys):
@@ -224,6 +243,7 @@ def test_a_budget_that_ends_before_learning_says_so(capsys):
     assert "Nothing will be learned" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @every
 def test_a_seed_fixes_the_weights(script):
     first, again, other = (script.train(toy(script, seed=seed, total_timesteps=96)) for seed in (1, 1, 2))

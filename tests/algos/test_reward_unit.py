@@ -1,5 +1,6 @@
 """The off-policy scripts learn the same whatever the units of the reward."""
 
+import itertools
 from pathlib import Path
 
 import gymnasium as gym
@@ -79,7 +80,7 @@ def test_values_keep_their_meaning_when_a_larger_reward_comes():
 
 
 @pytest.mark.parametrize("script", TASKS, ids=["sac", "ddpg", "her", "dqn"])
-@pytest.mark.parametrize("price", [2.0**-20, 2.0**10])
+@pytest.mark.parametrize("price", [2.0**-20, pytest.param(2.0**10, marks=pytest.mark.slow)])
 def test_a_change_of_units_changes_no_weight(script, price):
     """Powers of two round nothing. The logged values are in the task's units."""
     short = dict(total_timesteps=64, eval_episodes=0)
@@ -87,6 +88,21 @@ def test_a_change_of_units_changes_no_weight(script, price):
     torch.testing.assert_close(checkpoint(run)["agent"], checkpoint(other)["agent"], atol=0, rtol=0)
     for name in ("charts/reward_unit", "losses/q_values" if script is dqn else "losses/qf1_values"):
         assert rows(other)[-1][name] == 8 * rows(run)[-1][name] != 0
+
+
+@pytest.mark.parametrize("script", [sac, her], ids=["sac", "her"])
+@pytest.mark.parametrize("autotune", [True, False])
+def test_the_temperature_keeps_its_meaning_when_a_larger_reward_comes(script, autotune, monkeypatch):
+    """Nothing is learned, and across a restart too, so alpha stays the same in the task's own units."""
+    args = priced(script, 64.0, run_dir=Path("run"), total_timesteps=160, q_lr=0.0, autotune=autotune, eval_episodes=0)
+    see, calls = script.RewardUnit.see, itertools.count()
+    monkeypatch.setattr(
+        script.RewardUnit, "see", lambda unit, _: see(unit, np.array([300 * 100 ** (next(calls) > 28)]))
+    )
+    unfinished(monkeypatch, args, iterations=4, script=script)
+    log = [row for row in rows(script.train(args)) if "losses/alpha" in row]
+    assert (log[0]["charts/reward_unit"], log[-1]["charts/reward_unit"]) == (10, 1000)
+    assert [row["losses/alpha"] * row["charts/reward_unit"] for row in log] == pytest.approx([2] * len(log), rel=1e-5)
 
 
 def test_dqn_brings_every_largest_reward_to_one():

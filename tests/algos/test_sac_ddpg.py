@@ -1,16 +1,20 @@
 """The losses of SAC, DDPG and TD3, and what they learn on tasks with known answers."""
 
 import copy
+import functools
 import math
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, load_agent, replay_args, result, rows
+import toy_envs
+from helpers import checkpoint, load_agent, replay_args, result, rows, toy_args
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributions
 
+from algos import acer_continuous as acer
 from algos import ddpg_continuous as ddpg
 from algos import sac_continuous as sac
 
@@ -78,20 +82,13 @@ def test_soft_update_is_polyak_averaging(tau):
     torch.testing.assert_close(critics.state_dict(), source, atol=0, rtol=0)
 
 
-def test_a_group_with_no_gradient_is_not_moved_by_momentum():
-    fast, unused, slow = (torch.nn.Parameter(torch.zeros(())) for _ in range(3))
-    optimizer = sac.GroupAdam(([fast, unused], 0.5), ([slow], 0.1))
-    optimizer.minimise(fast + slow)
-    optimizer.minimise(1 * fast)
-    assert [fast.item(), unused.item(), slow.item()] == pytest.approx([-1, 0, -0.1], abs=1e-5)
-
-
-def test_a_step_after_backward_raises_instead_of_doing_nothing():
-    weight = torch.nn.Parameter(torch.zeros(()))
-    optimizer = sac.GroupAdam(([weight], 0.5))
-    (1 * weight).backward()
-    with pytest.raises(RuntimeError, match=r"optimizer\.minimise\(loss\)"):
+def test_a_part_with_no_gradient_rests_and_a_forks_new_network_learns():
+    agent = torch.nn.ParameterDict({name: torch.zeros(()) for name in ("new", "unused", "actor")})
+    optimizer = sac.GroupAdam(agent, 0.5, apart={"actor": 0.1})
+    for loss in (agent.new + agent.actor, 1 * agent.new):
+        loss.backward()
         optimizer.step()
+    assert [agent.new.item(), agent.unused.item(), agent.actor.item()] == pytest.approx([-1, 0, -0.1], abs=1e-5)
 
 
 def constant(critics, *values):
@@ -195,8 +192,8 @@ def no_entropy(script):
     ("task", "gamma", "expected"),
     [
         (dict(ending="truncated", clock=False), 0.9, [10]),
-        (dict(length=1, clock=False), 0.5, [1]),
-        (dict(rewards="last"), 0.9, [0.6561, 0.729, 0.81, 0.9, 1]),
+        pytest.param(dict(length=1, clock=False), 0.5, [1], marks=pytest.mark.slow),
+        pytest.param(dict(rewards="last"), 0.9, [0.6561, 0.729, 0.81, 0.9, 1], marks=pytest.mark.slow),
     ],
     ids=["time-limit", "one-step", "last-reward"],
 )
@@ -214,6 +211,7 @@ def test_no_row_of_a_ring_that_wraps_spans_two_episodes(mode, monkeypatch):
     assert len(batches) >= 56 and checkpoint(run)["agent"]["obs_norm.count"] == result(run)["global_step"]
 
 
+@pytest.mark.slow
 @both
 def test_off_centre_bounds(script):
     policy = script.load_policy(learn(script, "Target-v0"))  # The environment raises on any action out of bounds.
@@ -235,9 +233,38 @@ def test_each_environment_has_its_own_noise(script):
     assert script.load_policy(run)(np.zeros((256, 1))).std() < 1e-6
 
 
+@pytest.mark.slow
 def test_alpha_brings_the_entropy_to_its_target():
     log = rows(learn(sac, "Target-v0", target_entropy=-0.5, total_timesteps=3000))
     assert np.mean([row["losses/entropy"] for row in log[-20:]]) == pytest.approx(-1, abs=0.2)
+
+
+@pytest.mark.parametrize("at", [3, 400])
+def test_one_wild_reading_does_not_flatten_the_others(at):
+    """The readings are -1 and 1, four at a time. Among the first rows too, one of a million counts as about 100."""
+    norm, readings = sac.Agent(args := replay_args(sac), sac.read_spaces(args)).obs_norm, torch.ones(2000, 1)
+    readings[::2], readings[at] = -1, 1e6
+    for rows_of_a_step in readings.split(4):
+        norm.update(rows_of_a_step)
+    assert norm.count == 2000 and 1 < norm.std < 5
+
+
+class Limbs(toy_envs.Steps):
+    action_space = gym.spaces.Dict(arm=gym.spaces.Box(2, 3, (2,)), grip=gym.spaces.Tuple([gym.spaces.Box(-1, 0, (1,))]))
+
+    def step(self, action):
+        assert action in self.action_space
+        return super().step(action["grip"][0])
+
+
+gym.register("OffPolicyLimbs-v0", entry_point=Limbs, disable_env_checker=True)
+
+
+@pytest.mark.parametrize("script", [sac, ddpg, acer], ids=["sac", "ddpg", "acer"])
+def test_a_dict_of_continuous_actions_trains_and_comes_back_in_its_own_form(script):
+    make_args = functools.partial(toy_args, script=acer) if script is acer else functools.partial(replay_args, script)
+    run = script.train(make_args(env_id="OffPolicyLimbs-v0", total_timesteps=64))
+    assert result(run)["eval_returns"] == [5, 5] and script.load_policy(run)(np.zeros(1)) in Limbs.action_space
 
 
 @pytest.mark.learning
