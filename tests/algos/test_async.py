@@ -62,10 +62,14 @@ def test_an_exception_in_any_thread_ends_all_with_its_traceback(script, owner, n
     ("number", "task"),
     [
         pytest.param(signal.SIGINT, dict(env_id="Pong-v5"), id="ctrl-c", marks=pytest.mark.long),
-        pytest.param(signal.SIGTERM, dict(env_kwargs={"fault": "hang", "after": 300}), id="stuck-environment"),
+        pytest.param(
+            signal.SIGTERM,
+            dict(env_kwargs={"fault": "hang", "after": 300}),
+            id="stuck-environment",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
-@pytest.mark.slow
 def test_a_signal_saves_and_leaves_nothing_running(script, number, task):
     words = command(script, "BrokenScreen-v0", total_timesteps=100_000, **task)
     process = start(*words, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
@@ -147,7 +151,7 @@ def test_vectors_are_refused(script):
     ("script", "own"),
     [
         pytest.param(appo, {}, marks=pytest.mark.slow),
-        pytest.param(appo, dict(ppo_clip=False), marks=pytest.mark.slow),
+        pytest.param(appo, dict(ppo_clip=False), marks=pytest.mark.long),
         pytest.param(ga3c, dict(min_batch_size=32, num_steps=2), marks=pytest.mark.slow),
         pytest.param(appo, dict(compile=True, cuda=True), marks=pytest.mark.long),
         pytest.param(ga3c, dict(min_batch_size=32, num_steps=2, compile=True, cuda=True), marks=pytest.mark.long),

@@ -46,7 +46,7 @@ def assert_ranks_agree():
     return first, second
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_learn_as_one_and_resume():
     flags = toy_flags("Dot-v0", env_kwargs={"shape": [42, 42]}, num_envs=8, total_timesteps=3840, run_dir="run")
     process = torchrun(*flags)
@@ -93,9 +93,11 @@ def test_ranks_play_different_games_and_leave_one_directory():
 
 @pytest.mark.parametrize(
     ("victim", "number", "statuses"),
-    [(1, signal.SIGKILL, [1, -9]), pytest.param(0, signal.SIGTERM, [143, 1], marks=pytest.mark.long)],
+    [
+        pytest.param(1, signal.SIGKILL, [1, -9], marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGTERM, [143, 1], marks=pytest.mark.long),
+    ],
 )
-@pytest.mark.slow
 def test_losing_a_rank_ends_the_other_and_keeps_the_run(victim, number, statuses):
     ranks = two_machines(*toy_flags("Screen-v0", total_timesteps=100_000))
     wait_for(has_rows(3), ranks[0])
