@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 SIDE = 42  # of an image
+INFO = {"cost": 0.0}  # so that a constrained algorithm can be checked too
 
 
 class End(NamedTuple):
@@ -35,9 +36,7 @@ class ProbeEnv(gym.Env[Any, Any]):
     states: tuple[str, ...] = ("left", "right")
 
     def __init__(self, images: bool = False, discrete: bool = False, goals: bool = False, *, blur: float = 0) -> None:
-        self.images = images
-        self.discrete = discrete
-        self.goals = goals
+        self.images, self.discrete, self.goals = images, discrete, goals
         self.blur = 0 if discrete else blur
         vector = Box(-np.inf, np.inf, (len(self.states),))
         self.observation_space = Box(0, 255, (SIDE, SIDE, 1), np.uint8) if images else vector
@@ -87,8 +86,8 @@ class ProbeEnv(gym.Env[Any, Any]):
             self.state, reward = self.steps.send(self.says_yes(action))
         except StopIteration as stop:
             self.state, reward, truncated = stop.value
-            return self.present(reward), float(reward), not truncated, truncated, {}
-        return self.present(reward), float(reward), False, False, {}
+            return self.present(reward), float(reward), not truncated, truncated, dict(INFO)
+        return self.present(reward), float(reward), False, False, dict(INFO)
 
 
 class Cues(ProbeEnv):
@@ -115,6 +114,14 @@ class Faint(Cues):
         return super().observe() + 1000
 
 
+class Dials(Cues):
+    """`Cues` with an action of `count` parts, of which only the first matters."""
+
+    def __init__(self, count: int = 3, **spaces: bool) -> None:
+        super().__init__(**spaces)
+        self.action_space = MultiDiscrete([2] * count) if self.discrete else Box(-1, 1, (count,))
+
+
 class Interrupted(Cues):
     """`Cues`, which sends SIGTERM to its process in episode `after`, if it can delete the file `fuse`.
 
@@ -123,9 +130,7 @@ class Interrupted(Cues):
 
     def __init__(self, fuse: str, after: int, records: str | None = None, **spaces: bool) -> None:
         super().__init__(**spaces)
-        self.fuse = Path(fuse)
-        self.episodes_left = after
-        self.records = records
+        self.fuse, self.episodes_left, self.records = Path(fuse), after, records
         self.has_trained = False
 
     def record(self, moment: str) -> None:
@@ -268,10 +273,6 @@ class Recall(ProbeEnv):
         return End("blank", 1 if yes == (cue == "right") else 0)
 
 
-class OutOfBoundsError(ValueError):
-    """The agent sent an action that its space does not contain."""
-
-
 class Bounds(ProbeEnv):
     """The best action is (11.5, 0) in a box from (10, -1) to (12, 3), or 7 of the choices 5 to 8."""
 
@@ -283,7 +284,7 @@ class Bounds(ProbeEnv):
 
     def says_yes(self, action: Any) -> bool:
         if not self.action_space.contains(np.asarray(action, self.action_space.dtype)):
-            raise OutOfBoundsError(f"{action} is outside {self.action_space}")
+            raise ValueError(f"{action} is outside {self.action_space}")
         self.error = float(np.square(np.subtract(action, self.best)).sum())
         return True
 
@@ -293,18 +294,6 @@ class Bounds(ProbeEnv):
         return End("left", 0)
 
 
-for kind in (
-    Cues,
-    Faint,
-    Interrupted,
-    Seeded,
-    Wage,
-    LastReward,
-    Discount,
-    TimeLimit,
-    Termination,
-    Grudge,
-    Recall,
-    Bounds,
-):
-    gym.register(f"{kind.__name__}-v0", entry_point=f"{__name__}:{kind.__name__}", disable_env_checker=True)
+for name, kind in dict(globals()).items():
+    if isinstance(kind, type) and ProbeEnv in kind.__mro__[1:]:
+        gym.register(f"{name}-v0", entry_point=f"{__name__}:{name}", disable_env_checker=True)

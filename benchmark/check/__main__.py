@@ -1,34 +1,39 @@
-"""Did an edit break a script? Train it on tiny environments whose right behaviour is known, and see.
-
-  python -m benchmark.check my_fork.py
-  python -m benchmark.check my_fork.py --only time-limits --out-dir probes -- --my-flag 3
-
-Arguments after -- go to the script. The exit status is 1 if a probe fails.
-"""
+"""The command line of benchmark.check, and the order in which it runs the probes."""
 
 import sys
 import tempfile
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import tyro
 
 from benchmark.check.probes import PROBES, FaultError, UnjudgedError
 from benchmark.check.script_under_test import RunFailedError, ScriptUnderTest
-from benchmark.common.cli import (
-    FAILED,
-    MAX_SEED,
-    MAX_WORKERS,
-    ToolError,
-    between,
-    make_parser,
-    parse_with_script_flags,
-    run_tool,
-)
+from benchmark.common.cli import FAILED, MAX_SEED, MAX_WORKERS, ToolError, parse_flags_and_rest, run_tool, whole
 from benchmark.common.commands import Command
 from benchmark.common.machine import count_cores
 from benchmark.common.processes import exiting_on_signals, stop_all
 
 OWN_FLAGS = ("--env-id", "--env-kwargs", "--seed", "--run-dir", "--total-timesteps")
+
+
+@dataclass
+class Flags:
+    """Did an edit break a script? Train it on tiny environments whose right behaviour is known, and see.
+
+    python -m benchmark.check my_fork.py --only time-limits --out-dir probes -- --my-flag 3
+
+    Arguments after -- go to the script. The exit status is 1 if a probe fails.
+    """
+
+    script: tyro.conf.Positional[Path]  # the file to examine
+    only: Annotated[list[str], tyro.conf.arg(metavar="PROBE ...")] | None = None  # if unset, all that fit the script
+    seed: Annotated[int, whole(0, MAX_SEED)] = 1  # of the training runs
+    patience: Annotated[int, whole(1, 1000)] = 1  # multiplies the training, for a slow learner
+    workers: Annotated[int, whole(1, MAX_WORKERS)] = field(default_factory=count_cores)  # runs at a time
+    out_dir: Path | None = None  # a new folder in which to keep the probes' run directories
 
 
 class Verdict(NamedTuple):
@@ -50,22 +55,19 @@ def judge(name: str, script: ScriptUnderTest, earlier: dict[str, Future[Verdict]
     except RunFailedError as error:
         return Verdict("FAIL", f"the run failed: {error}", blocks=name)
     except Exception as error:  # raised by the script's own load_policy, or by a file that it should have written
-        return Verdict(
-            "FAIL", f"its policy or run directory cannot be used: {type(error).__name__}: {error}", blocks=name
-        )
+        return Verdict("FAIL", f"its policy or its files cannot be used: {type(error).__name__}: {error}", blocks=name)
 
 
 def examine(script: ScriptUnderTest, only: list[str] | None, workers: int) -> dict[str, Verdict]:
     """Run the probes that fit, and print each verdict in order."""
-    chosen = only or [name for name, probe in PROBES.items() if probe.fits(script)]
-    names = [name for name in PROBES if name in chosen]  # so that each follows those that it needs
     futures: dict[str, Future[Verdict]] = {}
     with ThreadPoolExecutor(workers) as pool:
         try:
             pool.submit(script.find_spaces).result()
             print(script.describe() + "\n")
-            for name in names:
-                futures[name] = pool.submit(judge, name, script, dict(futures))
+            for name, probe in PROBES.items():  # each follows those that it needs
+                if name in only if only else probe.fits(script):
+                    futures[name] = pool.submit(judge, name, script, dict(futures))
             for name, future in futures.items():
                 verdict = future.result()
                 print(f"{verdict.outcome:4}  {name:15}  {verdict.detail}", flush=True)
@@ -77,15 +79,9 @@ def examine(script: ScriptUnderTest, only: list[str] | None, workers: int) -> di
 
 
 def main(argv: list[str]) -> int:
-    parser = make_parser("check", __doc__)
-    add = parser.add_argument
-    add("script", type=Path, metavar="SCRIPT")
-    add("--only", nargs="+", choices=list(PROBES), metavar="PROBE", help=f"some of: {', '.join(PROBES)}")
-    add("--seed", type=between(0, MAX_SEED), default=1, help="default: 1")
-    add("--patience", type=between(1, 1000), default=1, help="multiplies the training, for a slow learner (default: 1)")
-    add("--workers", type=between(1, MAX_WORKERS), default=count_cores(), help="runs at a time (default: one per core)")
-    add("--out-dir", type=Path, help="a new folder in which to keep the probes' run directories")
-    args, script_flags = parse_with_script_flags(parser, argv)
+    args, script_flags = parse_flags_and_rest(Flags, argv, "check")
+    if args.only == [] or {*(args.only or [])} - {*PROBES}:
+        raise ToolError(f"--only takes some of these probes: {', '.join(PROBES)}.")
     if not args.script.is_file():
         raise ToolError(f"there is no script at {args.script}. Check the path.")
     command = Command([sys.executable], args.script.absolute(), args.script.read_bytes(), script_flags)

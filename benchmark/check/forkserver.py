@@ -12,8 +12,7 @@ from typing import Any
 
 from benchmark.common.processes import Child, python_path
 
-PRELOADED = ["numpy.random", "torch", "torch._dynamo", "gymnasium", "envpool", "tyro"]
-STDOUT, STDERR = 1, 2
+PRELOADED = ["numpy.random", "torch", "torch._dynamo", "gymnasium", "envpool", "tyro", "pydantic", "joblib", "optree"]
 REAPING = threading.Lock()  # starting a process polls all others, and an exit status can be read only once
 
 
@@ -23,8 +22,8 @@ def run_as_main(words: list[str], log: Path, folders: list[Path]) -> None:
 
     os.setsid()
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
-    os.dup2(output, STDOUT)
-    os.dup2(output, STDERR)
+    os.dup2(output, 1)  # stdout
+    os.dup2(output, 2)  # stderr
     np.random.seed()  # or every fork would draw the same numbers, and hide a script that forgets to seed them
     torch.seed()
     torch.set_num_threads(1)
@@ -59,8 +58,7 @@ class ForkedChild(Child):
     def __init__(self, words: list[str], log: Path, folders: list[Path]) -> None:
         log.parent.mkdir(parents=True, exist_ok=True)
         log.touch()
-        self.log = log
-        self.log_start = log.stat().st_size
+        self.log, self.log_start = log, log.stat().st_size
         self.process: Any = ForkedProcess(words, log, folders)
 
     def stop(self, force: bool = False) -> None:

@@ -1,15 +1,14 @@
 """A script under examination: training it on a probe environment, and watching the policy that it saved."""
 
-import contextlib
 import dataclasses
 import json
 import threading
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from benchmark import probe_envs
 from benchmark.check.forkserver import start_script
@@ -22,30 +21,16 @@ from benchmark.common.traits import read_traits
 STEPS = 5120  # of a probe's first attempt
 GAMMA = 0.9
 # Small batches, so that a few thousand steps hold many updates. A script gets those that its Args has.
-SETTINGS = dict(
-    num_envs=8,
-    num_steps=16,
-    num_minibatches=2,
-    sequence_length=8,
-    preset="cpu",
-    gamma=GAMMA,
-    min_batch_size=32,
-    reset_cost=0,  # no termination here is a failure, and a cost would drown the rewards
-)
+SETTINGS = dict(num_envs=8, num_steps=16, num_minibatches=2, sequence_length=8, min_batch_size=32, preset="cpu")
+REWARDS = dict(reset_cost=0)  # no termination here is a failure, and a cost would drown the rewards
 EXECUTION = dict(num_threads=1, cuda=False, compile=False, track=False, eval_episodes=2)
 # For an off-policy script: small, quick updates, and target networks that keep up with them.
 OFF_POLICY = dict(buffer_size=50_000, learning_starts=256, train_frequency=8, batch_size=64, hidden_size=64)
 SOFT_TARGETS = dict(tau=0.1)
 COPIED_TARGETS = dict(target_network_frequency=128, train_frequency=16, batch_size=32)
 # The kinds of environment to offer, in order, as arguments of a ProbeEnv.
-SPACES = [
-    dict(images=False, discrete=False),
-    dict(images=False, discrete=True),
-    dict(images=True, discrete=False),
-    dict(images=True, discrete=True),
-    dict(images=False, discrete=False, goals=True),
-    dict(images=False, discrete=True, goals=True),
-]
+OBSERVATIONS = [dict(images=False), dict(images=True), dict(images=False, goals=True)]
+SPACES = [observations | dict(discrete=discrete) for observations in OBSERVATIONS for discrete in (False, True)]
 PLAY_ENVS = 64
 PLAY_STEPS = 27  # three episodes of Cues, whose episodes are the longest
 IN_PROCESS = threading.Lock()  # a script's policy draws from global random generators
@@ -68,21 +53,17 @@ class ScriptUnderTest:
     """It is reached only through its command line, its run directories, `Args`, `TRAITS` and `load_policy`."""
 
     def __init__(self, command: Command, out_dir: Path, seed: int, patience: int) -> None:
-        self.command = command
-        self.out_dir = out_dir
-        self.seed = seed
+        self.command, self.out_dir, self.seed = command, out_dir, seed
         self.steps = STEPS * patience
         self.path = command.freeze(out_dir)
         try:
             self.module = load_script(self.path)
             self.fields = {field.name for field in dataclasses.fields(self.module.Args)}
         except Exception as error:
-            raise ToolError(
-                f"cannot import Args from {command.script.name} ({type(error).__name__}: {error}). "
-                "Run the script itself to see where."
-            ) from error
+            cause = f"{type(error).__name__}: {error}"
+            raise ToolError(f"cannot import Args from {self.path.name} ({cause}). Run it to see where.") from error
         self.traits = read_traits(self.path)
-        self.settings: dict[str, Any] = SETTINGS | EXECUTION
+        self.settings: dict[str, Any] = SETTINGS | REWARDS | EXECUTION
         if self.traits.off_policy:
             self.settings |= OFF_POLICY | (SOFT_TARGETS if "tau" in self.fields else COPIED_TARGETS)
         self.spaces = SPACES[0]
@@ -104,11 +85,9 @@ class ScriptUnderTest:
         raise ToolError(f"{self.command.script.name} refuses every probe:" + "".join(dict.fromkeys(refusals)))
 
     def describe(self) -> str:
-        observations = "image observations" if self.spaces["images"] else "vector observations"
-        if self.spaces.get("goals"):
-            observations += " with goals"
+        observations = "goal" if self.spaces.get("goals") else "image" if self.spaces["images"] else "vector"
         actions = "discrete" if self.spaces["discrete"] else "continuous"
-        return f"{self.path.name}: {observations}, {actions} actions, {self.traits.objective} reward"
+        return f"{self.path.name}: {observations} observations, {actions} actions, {self.traits.objective} reward"
 
     def flags(self, values: dict[str, Any]) -> list[str]:
         """For those of the values that the script has a flag for."""
@@ -119,15 +98,9 @@ class ScriptUnderTest:
     ) -> Path:
         """The user's flags override the general settings, and the probe's own override both."""
         run_dir = self.out_dir / name
-        own = dict(
-            env_id=f"{probe_envs.__name__}:{env}-v0",
-            env_kwargs=json.dumps(self.spaces | (env_kwargs or {})),
-            seed=self.seed,
-            total_timesteps=self.steps,
-            run_dir=run_dir,
-            gamma=GAMMA,
-        )
-        words = [str(self.path), *self.flags(self.settings), *self.command.flags, *self.flags(own | overrides)]
+        own = dict(env_id=f"{probe_envs.__name__}:{env}-v0", env_kwargs=json.dumps(self.spaces | (env_kwargs or {})))
+        overrides = own | dict(seed=self.seed, total_timesteps=self.steps, run_dir=run_dir, gamma=GAMMA) | overrides
+        words = [str(self.path), *self.flags(self.settings), *self.command.flags, *self.flags(overrides)]
         child = start_script(words, run_dir / "output.log", [self.command.script.parent, ALGOS.parent])
         self.children.append(child)
         if self.stopping:
@@ -137,23 +110,16 @@ class ScriptUnderTest:
             raise RunFailedError(status, child.error() if status else f"it exited with 0, not {expected_status}")
         return run_dir
 
-    def make_env(self, env: str) -> probe_envs.ProbeEnv:
-        return getattr(probe_envs, env)(**self.spaces)
-
-    def load_policy(self, run_dir: Path, deterministic: bool) -> Callable[..., np.ndarray]:
-        return self.module.load_policy(run_dir, deterministic=deterministic)
-
     def play(self, run_dir: Path, env_name: str, deterministic: bool = False) -> Behaviour:
         """Watch the policy that a run saved."""
-        envs = [self.make_env(env_name) for _ in range(PLAY_ENVS)]
+        envs = [getattr(probe_envs, env_name)(**self.spaces) for _ in range(PLAY_ENVS)]
         obs = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
         starts = np.ones(PLAY_ENVS, bool)
         totals = np.zeros(PLAY_ENVS)
         answers, returns = defaultdict(list), []
         with IN_PROCESS:
-            with contextlib.suppress(AttributeError):  # a script need not use torch
-                self.module.torch.manual_seed(self.seed)
-            policy = self.load_policy(run_dir, deterministic)
+            self.module.torch.manual_seed(self.seed)
+            policy = self.module.load_policy(run_dir, deterministic=deterministic)
             for _ in range(PLAY_STEPS):
                 for i, action in enumerate(policy(stack(obs), starts.copy())):
                     answers[envs[i].state].append(envs[i].says_yes(action))
@@ -170,6 +136,4 @@ class ScriptUnderTest:
 
 def stack(obs: list[Any]) -> Any:
     """A batch of observations, which are arrays or dicts of arrays."""
-    if isinstance(obs[0], dict):
-        return {key: np.stack([row[key] for row in obs]) for key in obs[0]}
-    return np.stack(obs)
+    return optree.tree_map(lambda *rows: np.stack(rows), *obs)

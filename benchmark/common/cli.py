@@ -1,6 +1,5 @@
 """What the tools' command lines share: a thin layer on tyro, and the way errors end a tool."""
 
-import argparse
 import contextlib
 import importlib.util
 import os
@@ -86,50 +85,6 @@ def parse_flags_and_rest(kind: type[Flags], argv: list[str], tool: str) -> tuple
     """The tool's own flags, and the words after --, which are for the script."""
     split = argv.index("--") if "--" in argv else len(argv)
     return parse_flags(kind, argv[:split], tool, "The script's flags go after --."), argv[split + 1 :]
-
-
-def between(minimum: int, maximum: int) -> Callable[[str], int]:
-    """An argparse type for whole numbers, which may be written 1000, 1_000 or 1e3."""
-
-    def count(text: str) -> int:
-        number = int(text) if text.isdecimal() else float(text)  # a float would round a long seed
-        if not minimum <= number <= maximum or number % 1:
-            raise argparse.ArgumentTypeError(f"must be a whole number from {minimum} to {maximum:,}, not {text}")
-        return int(number)
-
-    return count
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false"):
-        raise argparse.ArgumentTypeError(f"must be True or False, not {text}")
-    return text.lower() == "true"
-
-
-def add_switch(parser: argparse.ArgumentParser, name: str, default: Any, help: str) -> None:
-    """A boolean with the scripts' spellings: --name, --no-name, --name False and --name=false."""
-    parser.add_argument(f"--{name}", type=boolean, nargs="?", const=True, default=default, metavar="BOOL", help=help)
-    parser.add_argument(
-        f"--no-{name}", dest=name.replace("-", "_"), action="store_false", default=default, help=argparse.SUPPRESS
-    )
-
-
-def make_parser(tool: str, description: str | None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        f"python -m benchmark.{tool}",
-        description=description,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-
-
-def parse_with_script_flags(parser: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The tool's own arguments, and the words after --, which are for the script."""
-    split = argv.index("--") if "--" in argv else len(argv)
-    args, unknown = parser.parse_known_args(argv[:split])
-    if unknown:
-        parser.error(f"unknown arguments: {shlex.join(unknown)}. The script's flags go after --.")
-    return args, argv[split + 1 :]
 
 
 def require(purpose: str, *packages: str) -> None:

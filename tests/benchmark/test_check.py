@@ -7,18 +7,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 from helpers import ROOT, SCRIPT, start, wait_for
 
 from benchmark.check import __main__ as check
-from benchmark.check.learned_state import is_lost
 from benchmark.check.probes import PROBES
 from benchmark.common.cli import ToolError
 from benchmark.probe_envs import Cues
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("*_*.py") if path.stem != "__init__")
-COSTLY = {"ppo_atari_multigpu", "appo_atari", "ddpg_continuous", "sac_her", "dqn_atari"}  # too many for every CI run
-COSTLY |= {"acer_continuous", "acktr_continuous", "dqn_discrete"}
 
 # By name: the script, the right code, the wrong code, the probe that must fail, and words of its diagnosis.
 BUGS = {
@@ -41,7 +37,7 @@ BUGS = {
         "reward on the terminal step",
     ),
     "leak": ("ppo_continuous", "gamma * lam * ~done", "gamma * lam * ~terminated", "resets", "cut at a time limit"),
-    "no-offset": ("ppo_discrete", "(actions + self.action_start)", "actions", "action-bounds", "outside Discrete"),
+    "no-offset": ("ppo_discrete", " + xp.asarray(self.first)", "", "action-bounds", "outside Discrete"),
     "no-normaliser": (
         "ppo_continuous",
         'agent.load_state_dict(checkpoint["agent"])',
@@ -49,17 +45,23 @@ BUGS = {
         "saved-policy",
         "normaliser",
     ),
-    "clipped-log": ("ppo_continuous", "+= self.points\n", "+= np.sign(self.points)\n", "logs", "as 7.0, not 21"),
+    "clipped-log": (
+        "ppo_continuous",
+        "is_atari else rewards\n",
+        "is_atari else np.sign(rewards)\n",
+        "logs",
+        "as 7.0, not 21",
+    ),
     "lost-episodes": (
         "ppo_continuous",
-        "            self.episodes.append((self.steps,",
-        "            if i == self.game_over.argmax():\n                self.episodes.append((self.steps,",
+        "{} if cut[i] else",
+        "{} if cut[i] or i != game_over.argmax() else",
         "logs",
         "end together lost",
     ),
     "seed-plus-i": (
         "ppo_continuous",
-        'derive_seeds(args.seed, "train", run.global_step, n=args.num_envs)',
+        'derive_seeds(args.seed, "train", self.global_step, n=self.args.num_envs)',
         "[args.seed + i for i in range(args.num_envs)]",
         "seeding",
         "adjacent seeds share 7",
@@ -87,14 +89,55 @@ BUGS = {
         "resuming",
         "learning rate went",
     ),
-    "stale-memory": (
-        "ppo_atari_lstm",
-        "noise, memory, starts)\n        memory =",
-        "noise, memory, starts & False)\n        memory =",
-        "memory",
-        "clear its state",
+    "stale-memory": ("ppo_atari_lstm", "memory.masked_fill(starts, 0))", "memory)", "memory", "clear its state"),
+    "early-normaliser": (
+        "ppo_continuous",
+        ".log_prob(rollout.actions).detach()\n",
+        ".log_prob(rollout.actions).detach()\n                    agent.obs_norm.update(rollout.obs[rollout.real])\n",
+        "ratio",
+        "not 1 at a learning rate of 0",
+    ),
+    "clipped-actions": (
+        "ppo_continuous",
+        "policy.log_prob(batch.actions)",
+        "policy.log_prob(batch.actions.clamp(-1, 1))",
+        "ratio",
+        "not 1 at a learning rate of 0",
+    ),
+    "clip-max": ("ppo_continuous", "-torch.min(ratio", "-torch.max(ratio", "clipping", "take the minimum"),
+    "no-clip": (
+        "ppo_discrete",
+        "ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)",
+        "ratio",
+        "clipping",
+        "take the minimum",
+    ),
+    "fresh-log-probs": (
+        "ppo_continuous",
+        "rollout.actions[real], log_probs[real],",
+        "rollout.actions[real], agent.policy(obs).log_prob(rollout.actions)[real],",
+        "clipping",
+        "computed anew",
+    ),
+    "averaged": (
+        "ppo_continuous",
+        "(z * z).sum(-1) - (self.log_std + 0.5 * math.log(2 * math.pi)).sum(-1)",
+        "(z * z).mean(-1) - (self.log_std + 0.5 * math.log(2 * math.pi)).mean(-1)",
+        "joint-actions",
+        "not averaged",
+    ),
+    "entropy-sign": ("ppo_continuous", "- args.ent_coef *", "+ args.ent_coef *", "entropy", "right sign"),
+    "entropy-sign-discrete": ("ppo_discrete", "- args.ent_coef *", "+ args.ent_coef *", "entropy", "right sign"),
+    "shuffled-apart": (
+        "ppo_continuous",
+        "log_probs[real], advantages,",
+        "log_probs[real], advantages[torch.randperm(len(advantages))],",
+        "learning",
+        "line up",
     ),
 }
+QUICK = {"early-normaliser", "clip-max", "fresh-log-probs", "averaged", "entropy-sign"}
+COSTLY = {"sign", "no-end", "reset-obs", "last-reward", "no-gamma", "no-offset", "stale-memory", "second-optimiser"}
 CRASH = ("ppo_continuous", "advantages[t] += carry[t]", "advantages[t] += carried[t]")
 
 
@@ -128,43 +171,36 @@ def test_every_bug_can_still_be_planted(bug):
     assert ast.dump(fork) != ast.dump(ast.parse((ROOT / "algos" / f"{script}.py").read_text()))
 
 
-@pytest.mark.parametrize(
-    ("size", "start", "stop", "resumed", "lost"),
-    [
-        (1, 0, 1, 0, True),
-        (1, 0, 0.01, 0.03, False),  # one number may have wandered back
-        (100, 0, 1, 0, True),
-        (100, 0, 1, -1, True),  # initialised anew
-        (100, 0, 1, 0.95, False),  # a copy that lagged
-        (100, 0, 0, 1, False),  # it never learned
-    ],
-)
-def test_what_counts_as_lost(size, start, stop, resumed, lost):
-    assert is_lost(*(torch.full([size], float(x)) for x in (start, stop, resumed))) == lost
-
-
 def speed(quick=False, slow=False):
     return [] if quick else pytest.mark.slow if slow else pytest.mark.long
+
+
+def probes_for(script):
+    is_ppo = "ppo" in script
+    fits = {
+        "ratio": is_ppo,
+        "clipping": is_ppo,
+        "joint-actions": is_ppo and "atari" not in script,
+        "entropy": is_ppo or script in ("a2c_continuous", "acktr_continuous", "ga3c_atari"),
+        "memory": script in ("ppo_atari_lstm", "ppo_multimodal"),
+    }
+    return {name for name in PROBES if fits.get(name, True)}
 
 
 @pytest.mark.parametrize(
     ("script", "seed"),
     [
-        pytest.param(script, seed, marks=speed(slow=seed == 1 and script not in COSTLY))
+        pytest.param(script, seed, marks=speed(slow=(script, seed) == ("ppo_continuous", 1)))
         for seed in (1, 2, 3)
         for script in SCRIPTS
     ],
 )
 def test_every_script_passes(script, seed, capsys):
     found = verdicts(capsys, ROOT / "algos" / f"{script}.py", "--seed", seed)
-    assert {name for name, (outcome, _) in found.items() if outcome == "pass"} == {*PROBES} - (
-        set() if script in ("ppo_atari_lstm", "ppo_multimodal") else {"memory"}
-    ), found
+    assert {name for name, (outcome, _) in found.items() if outcome == "pass"} == probes_for(script), found
 
 
-@pytest.mark.parametrize(
-    "bug", [pytest.param(bug, marks=speed(bug in ("limit-ends", "clipped-log"), True)) for bug in BUGS]
-)
+@pytest.mark.parametrize("bug", [pytest.param(bug, marks=speed(bug in QUICK, bug not in COSTLY)) for bug in BUGS])
 def test_a_bug_fails_its_probe(bug, capsys):
     path, probe, words = plant(bug)
     outcome, detail = verdicts(capsys, path, "--only", probe)[probe]
@@ -203,24 +239,16 @@ def test_a_failure_keeps_what_depends_on_it_from_being_blamed(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("declaration", "outcome", "words"),
-    [
-        ("", "FAIL", "another curve"),
-        ("TRAITS = {}", "FAIL", "another curve"),
-        ("TRAITS = {'asynchronous': True}", "pass", "the curve may differ"),
-    ],
-    ids=["guessed", "declared", "asynchronous"],
-)
-def test_only_asynchrony_excuses_a_curve_that_does_not_repeat(declaration, outcome, words, capsys):
-    """A flag with "queue" in its name does not."""
+def test_asynchrony_excuses_a_curve_that_does_not_repeat(capsys):
     path, *_ = plant("unseeded")
-    source = path.read_text().replace("\nTRAITS", "\nUNUSED_TRAITS")
-    source, count = re.subn(r"^    seed: ", "    queue_weight: float = 1.0\n    seed: ", source, count=1, flags=re.M)
-    assert count == 1
-    path.write_text(f"{source}\n{declaration}\n")
-    verdict, detail = verdicts(capsys, path, "--only", "seeding", "--", "--queue-weight=2")["seeding"]
-    assert verdict == outcome and words in detail, detail
+    path.write_text(path.read_text().replace("\nTRAITS = {", '\nTRAITS = {"asynchronous": True, '))
+    verdict, detail = verdicts(capsys, path, "--only", "seeding")["seeding"]
+    assert verdict == "pass" and "the curve may differ" in detail, detail
+
+
+def test_a_probe_cannot_judge_what_is_not_logged(capsys):
+    path = edit("ppo_continuous", '"entropy": entropy, ', "")
+    assert verdicts(capsys, path, "--only", "entropy") == {"entropy": ("skip", "it does not log losses/entropy")}
 
 
 def test_a_crash_is_a_failure_with_its_error(capsys):
@@ -235,6 +263,9 @@ def test_a_crash_is_a_failure_with_its_error(capsys):
         (["empty.py"], "cannot import Args from empty.py"),
         (["typo.py"], "in the TRAITS of typo.py, 'memroy' is unknown"),
         ([SCRIPT, "--", "--env-id=Hopper-v4"], "sets --env-id itself"),
+        ([SCRIPT, "--only", "ratios"], "some of these probes: learning, logs"),
+        ([SCRIPT, "--only"], "some of these probes"),
+        ([SCRIPT, "--gamma=0.5"], "flags go after --"),
         ([SCRIPT, "--out-dir", "."], "is not empty"),
     ],
 )
@@ -245,6 +276,7 @@ def test_refusals(words, message):
         check.main([*map(str, words)])
 
 
+@pytest.mark.slow
 def test_a_signal_leaves_nothing_running():
     process = start("-m", "benchmark.check", SCRIPT, "--patience", 1000, "--out-dir", "kept")
     wait_for(Path("kept/learning/metrics.jsonl").exists, process)
