@@ -1,7 +1,7 @@
 """Habits of an environment that would otherwise give a wrong result, or a traceback that does not name the cause."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -52,16 +52,21 @@ def check_wrappers(env: Any) -> None:
         raise UsageError(f"leave out {faults}. The script standardises observations and rewards by itself.")
 
 
-def check_obs(obs: Any, space: Any) -> None:
-    """Batching would silently cast or broadcast an observation that does not fit its space."""
+def stack(space: Any, rows: Sequence[Any]) -> Any:
+    """Single observations as a fresh batch. One that does not fit its space is neither cast nor broadcast."""
     if (parts := parts_of(space)) is not None:
-        for key, part in parts.items():
-            check_obs(obs[key], part)
-    elif (obs := np.asarray(obs)).shape != space.shape or not np.can_cast(obs.dtype, space.dtype, "same_kind"):
+        batches = {key: stack(part, [row[key] for row in rows]) for key, part in parts.items()}
+        return tuple(batches.values()) if isinstance(space, gym.spaces.Tuple) else batches
+    try:
+        batch = np.array(rows)
+    except ValueError:  # their shapes differ
+        batch = np.array([next(row for row in rows if np.shape(row) != space.shape)])
+    if batch.shape[1:] != space.shape or not np.can_cast(batch.dtype, space.dtype, "same_kind"):
         raise RunError(
-            f"the environment declares observations as {space.dtype} {space.shape}, but returns {obs.dtype} "
-            f"{obs.shape}. Correct its observation_space."
+            f"the environment declares observations as {space.dtype} {space.shape}, but returns {batch.dtype} "
+            f"{batch.shape[1:]}. Correct its observation_space."
         )
+    return batch.astype(space.dtype, copy=False)
 
 
 def check_ranges(obs: Any, space: Any, rows: Any, name: str = "") -> None:

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 import psutil
 
-from benchmark.adapters.checks import OLD_INTERFACE, as_reward, check_obs, check_wrappers, layers_of
+from benchmark.adapters.checks import OLD_INTERFACE, as_reward, check_wrappers, layers_of, stack
 from benchmark.adapters.errors import UsageError
 from benchmark.adapters.info import Info, RowInfo, snapshot
 from benchmark.adapters.masks import MASK, could_be_masked
-from benchmark.adapters.trees import stack, take_rows
+from benchmark.adapters.trees import take_rows
 
 SAMPLE = 16  # copies, from whose memory that of the rest is foreseen
 
@@ -28,8 +28,8 @@ class Checked(gym.Wrapper[Any, Any, Any, Any]):
         except UsageError:
             self.env.close()
             raise
-        self.space = self.observation_space  # which each wrapper would look up in the next
-        self.has_masks = not as_is and could_be_masked(self.space, self.action_space) and self.has("action_masks")
+        could_mask = could_be_masked(self.observation_space, self.action_space)
+        self.has_masks = not as_is and could_mask and self.has("action_masks")
         limits = [x._max_episode_steps for x in layers_of(self.env) if isinstance(x, gym.wrappers.TimeLimit)]
         self.time_limit = min(limits, default=None)
 
@@ -43,17 +43,16 @@ class Checked(gym.Wrapper[Any, Any, Any, Any]):
         result: Any = self.env.reset(seed=seed)  # a vector environment's options are its own
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UsageError(OLD_INTERFACE)
-        check_obs(result[0], self.space)
         return result[0], self.keep(result[1])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        check_obs(obs, self.space)
-        reward = reward if isinstance(reward, float | int) else as_reward(reward)
+        reward = reward if isinstance(reward, (float, int)) else as_reward(reward)
         return obs, reward, bool(terminated), bool(truncated), self.keep(info)
 
     def keep(self, info: dict[str, Any]) -> dict[str, Any]:
-        return snapshot(info | {MASK: self.invoke("action_masks")} if self.has_masks else info)
+        info = info | {MASK: self.invoke("action_masks")} if self.has_masks else info
+        return snapshot(info) if info else {}
 
 
 class Copies:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 SUCCESS_KEYS = "is_success", "success", "solved"
+MUTABLE = dict, np.ndarray, list
 HIDDEN = "_", "final_info", "final_obs"  # how the names of a vector environment's own entries begin
 
 
@@ -17,7 +18,7 @@ def snapshot(info: Mapping[Any, Any]) -> dict[Any, Any]:
     """A copy that the simulator's next step or reset cannot change."""
     entries = dict(info)
     for key, value in entries.items():
-        if isinstance(value, dict | np.ndarray | list):
+        if isinstance(value, MUTABLE):
             entries[key] = snapshot(value) if isinstance(value, dict) else value.copy()
     return entries
 

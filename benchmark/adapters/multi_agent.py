@@ -9,10 +9,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from benchmark.adapters.checks import stack
 from benchmark.adapters.errors import UsageError
 from benchmark.adapters.info import RowInfo, snapshot
 from benchmark.adapters.registry import find_maker
-from benchmark.adapters.trees import stack, take_rows
+from benchmark.adapters.trees import take_rows
 from benchmark.adapters.vector import round_up_envs
 
 EXAMPLE = "mpe2.simple_spread_v4:parallel_env"

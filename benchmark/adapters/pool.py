@@ -90,7 +90,8 @@ class Pool:
             own_actions = split(actions, self.form) if self.form else actions
             obs, rewards, terminated, truncated, info, about_obs = self.backend.step(own_actions)
             info.tells_success = self.tells_success
-            self.tells_success = self.tells_success or any(x in info and info.get(x) is not None for x in SUCCESS_KEYS)
+            if not self.tells_success and info.names:
+                self.tells_success = any(info.get(key) is not None for key in SUCCESS_KEYS)
             return self.show(obs, about_obs, matters=~terminated), rewards, terminated, truncated, info
 
     def find(self, method: str) -> Callable[..., Any]:

@@ -1,10 +1,9 @@
 """Dict and Tuple spaces, and the nested arrays that belong to them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 NUMERIC = gym.spaces.Box, gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
 
@@ -25,7 +24,7 @@ def leaves_of(space: Any) -> list[Any]:
 
 def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
     """Apply a function to the arrays that lie at the same place in each of some nested dicts and tuples."""
-    if isinstance(first, Mapping):
+    if isinstance(first, dict):
         return {key: map_arrays(function, part, *(x[key] for x in others)) for key, part in first.items()}
     if isinstance(first, tuple):
         return tuple(map_arrays(function, *parts) for parts in zip(first, *others))
@@ -34,11 +33,3 @@ def map_arrays(function: Callable[..., Any], first: Any, *others: Any) -> Any:
 
 def take_rows(batch: Any, rows: Any) -> Any:
     return map_arrays(lambda array: array[rows], batch)
-
-
-def stack(space: Any, rows: Sequence[Any]) -> Any:
-    """Single observations as a fresh batch."""
-    if (parts := parts_of(space)) is None:
-        return np.array(rows, space.dtype).reshape(len(rows), *space.shape)
-    batches = {key: stack(part, [row[key] for row in rows]) for key, part in parts.items()}
-    return tuple(batches.values()) if isinstance(space, gym.spaces.Tuple) else batches

@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
+from benchmark.adapters.checks import stack
 from benchmark.adapters.errors import RunError, UsageError
-from benchmark.adapters.trees import stack
 from benchmark.adapters.unity_scene import INSTALL, Scene
 from benchmark.adapters.vector import round_up_envs
 from benchmark.adapters.waiting import check_can_wait

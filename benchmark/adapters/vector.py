@@ -7,11 +7,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from benchmark.adapters.checks import layers_of
+from benchmark.adapters.checks import layers_of, stack
 from benchmark.adapters.errors import UsageError
 from benchmark.adapters.info import BatchInfo, Info, snapshot
 from benchmark.adapters.masks import MASK, could_be_masked
-from benchmark.adapters.trees import map_arrays, stack, take_rows
+from benchmark.adapters.trees import map_arrays, take_rows
 
 BUILT_IN = gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv
 
@@ -74,18 +74,17 @@ class Vector:
 
     def restart(self, ids: np.ndarray) -> tuple[Any, Info]:
         if self.mode == AutoresetMode.DISABLED:
-            self.keep(*self.env.reset(options={"reset_mask": np.isin(range(self.num_envs), ids)}), self.real)
+            self.keep(*self.env.reset(options={"reset_mask": np.bincount(ids, minlength=self.num_envs) > 0}), self.real)
         return self.latest
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         obs, rewards, terminated, truncated, entries = self.env.step(actions)
         real, self.real = self.real, np.ones(self.num_envs, bool)
-        real &= (
-            self.env.has_decided if self.can_wait else True
-        )  # in place: that an agent waits shows only during the step
-        rewards, terminated, truncated = (np.reshape(x, self.num_envs) for x in (rewards, terminated, truncated))
-        ended = np.logical_or(terminated, truncated)
-        outcome = np.where(real, rewards, 0), np.logical_and(terminated, real), np.logical_and(truncated, real)
+        if self.can_wait:  # in place: that an agent waits shows only during the step
+            real &= self.env.has_decided
+        terminated, truncated = np.asarray(terminated, bool).ravel(), np.asarray(truncated, bool).ravel()
+        outcome = np.where(real, np.asarray(rewards).ravel(), 0), terminated & real, truncated & real
+        ended = terminated | truncated
         if getattr(self.env, "has_lives", False):  # an agent's score may span several episodes
             self.game_over = self.env.game_over
         self.keep(obs, entries, real)

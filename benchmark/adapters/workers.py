@@ -15,6 +15,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from benchmark.adapters.checks import stack
 from benchmark.adapters.copies import Checked
 from benchmark.adapters.errors import RunError, UsageError
 from benchmark.adapters.info import Info, RowInfo
@@ -54,8 +55,9 @@ class Remote(gym.Wrapper[Any, Any, Any, Any]):
         return self.send(lambda: self.env.step(action))
 
     def send(self, method: Callable[[], Any]) -> Any:
-        *outcome, info = self.run(method)
-        return *outcome, {"whole": (pack(info),)} if info else {}
+        obs, *outcome, info = self.run(method)
+        stack(self.observation_space, [obs])  # to check it, since shared memory would cast it in silence
+        return obs, *outcome, {"whole": (pack(info),)} if info else {}
 
     def run(self, method: Callable[[], Any]) -> Any:
         try:
@@ -120,7 +122,7 @@ class Workers:
 
     def restart(self, ids: np.ndarray) -> tuple[Any, Info]:
         with self.watched():
-            obs, info = self.env.reset(options={"reset_mask": np.isin(range(self.num_envs), ids)})
+            obs, info = self.env.reset(options={"reset_mask": np.bincount(ids, minlength=self.num_envs) > 0})
         return take_rows(obs, ids), self.unpack(info, ids)
 
     def step(self, actions: Any) -> tuple[Any, ...]:

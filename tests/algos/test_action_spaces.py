@@ -52,7 +52,7 @@ def test_a_joint_mask_is_honoured(script):
 
 @takes_discrete
 @pytest.mark.filterwarnings("ignore:an action_mask")
-@pytest.mark.parametrize("env_id", ["Tetris-v0", "RobotWarehouse-v0", *slow_cases("Sudoku-v0", "Minesweeper-v0")])
+@pytest.mark.parametrize("env_id", ["Tetris-v0", "RobotWarehouse-v0", *slow_cases("Minesweeper-v0", "FlatPack-v0")])
 def test_jumanji_gets_only_actions_that_its_mask_allows(script, env_id):
     args = toy_args(script=script, env_id=env_id, total_timesteps=64, hidden_size=8, eval_episodes=0)
     policy, pool = script.load_policy(script.train(args), deterministic=False), script.make_pool(args, [*range(32)])

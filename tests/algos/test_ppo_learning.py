@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import toy_envs
-from helpers import checkpoint, load_agent, python, result, rows, same_weights, toy_args
+from helpers import checkpoint, config, load_agent, python, result, rows, same_weights, toy_args
 
 from algos import ppo_continuous as ppo
 
@@ -18,7 +18,9 @@ def learn(name, env_kwargs=None, **overrides):
 
 
 def values(run_dir, *observations):
-    return load_agent(run_dir).value(torch.tensor(observations, dtype=torch.float32)[:, None]).tolist()
+    agent = load_agent(run_dir)
+    obs = agent.normalise(torch.tensor(observations, dtype=torch.float32)[:, None])
+    return agent.value_norm.inverse(agent.critic(obs)).flatten().tolist()
 
 
 def test_time_limit_is_bootstrapped():
@@ -76,6 +78,7 @@ def test_dict_observation_with_a_discrete_entry():
     assert ppo.load_policy(learn("Cue-v0"))(obs)[:, 0] == pytest.approx([-0.5, 0, 0.5], abs=0.1)
 
 
+@pytest.mark.slow
 def test_saved_policy_has_its_normaliser_in_a_new_process():
     run = learn("Offset-v0")
     saved = (run / "checkpoint.pt").read_bytes()
@@ -108,11 +111,11 @@ def test_each_environment_and_step_has_its_own_noise(rollouts):
 
 def test_ratio_is_one_before_the_first_update(monkeypatch):
     """Without overlap, the probabilities in the loss are those of the policy as it acted, statistics and all."""
-    acted, ratios, act, loss = [], [], ppo.Agent.act, ppo.ppo_loss
+    acted, ratios, sample, loss = [], [], ppo.Gaussian.sample, ppo.ppo_loss
 
-    def spy_act(agent, obs, noise):
-        acted.append(torch.distributions.Normal(0, agent.log_std.exp()).log_prob(noise * agent.log_std.exp()))
-        return act(agent, obs, noise)
+    def spy_sample(policy, noise):
+        acted.append(torch.distributions.Normal(0, policy.log_std.exp()).log_prob(noise * policy.log_std.exp()))
+        return sample(policy, noise)
 
     def spy_loss(agent, batch, args):
         torch.testing.assert_close(batch.log_probs.sort()[0], torch.cat(acted).sum(-1).sort()[0], atol=1e-4, rtol=0)
@@ -121,7 +124,7 @@ def test_ratio_is_one_before_the_first_update(monkeypatch):
         ratios.append(parts["ratio"])
         return total, parts
 
-    monkeypatch.setattr(ppo.Agent, "act", spy_act)
+    monkeypatch.setattr(ppo.Gaussian, "sample", spy_sample)
     monkeypatch.setattr(ppo, "ppo_loss", spy_loss)
     settings = dict(overlap=False, num_minibatches=1, update_epochs=1, eval_episodes=0)
     ppo.train(toy_args(env_kwargs=dict(length=500), **settings))
@@ -145,14 +148,40 @@ def test_episodes_that_end_together_are_all_logged():
 
 
 def test_return_does_not_carry_over_a_time_limit():
-    run = ppo.train(toy_args(env_kwargs=dict(length=500, max_episode_steps=7)))
+    run = ppo.train(toy_args(env_kwargs=dict(length=500, max_episode_steps=7)))  # the staggered ones are not logged
     assert {(row["charts/episodic_return"], row["charts/episodic_length"]) for row in rows(run)} == {(7, 7)}
+
+
+@pytest.mark.parametrize("task", [dict(env_id="Pendulum-v1"), dict(env_kwargs=dict(length=-1))], ids=["envpool", "own"])
+@pytest.mark.parametrize(("stagger", "ends"), [(True, [[11], [2, 14], [5], [8]]), (False, [[11]] * 4)])
+def test_first_episodes_are_cut_apart_as_truncations(task, stagger, ends, rollouts):
+    task = task | dict(env_kwargs=task.get("env_kwargs", {}) | dict(max_episode_steps=12))
+    [row] = rows(ppo.train(toy_args(**task, stagger=stagger, total_timesteps=64)))
+    assert [done.nonzero().flatten().tolist() for done in rollouts[0].done.T] == ends
+    assert not rollouts[0].terminated.any() and not torch.equal(rollouts[0].next_obs[11, 0], rollouts[0].obs[12, 0])
+    assert (row["charts/episodes"], row["charts/episodic_length"]) == (2 if stagger else 4, 12)
+
+
+@pytest.mark.parametrize(("budget", "num_envs"), [(10**7, 64), (819_200, 64), (500_000, 32), (300_000, 16), (1000, 8)])
+def test_a_small_budget_gets_fewer_environments_unless_the_flag_is_given(budget, num_envs):
+    assert ppo.Args(total_timesteps=budget).num_envs == num_envs
+    assert ppo.Args(total_timesteps=budget, num_envs=64).num_envs == 64
+
+
+@pytest.mark.parametrize(
+    ("limit", "given", "gamma"),
+    [(20, None, 0.95), (200, None, 0.975), (5000, None, 0.995), (None, None, 0.995), (20, 0, 0)],
+)
+def test_the_discount_follows_the_time_limit_unless_the_flag_is_given(limit, given, gamma, capsys):
+    args = toy_args(env_kwargs=dict(max_episode_steps=limit), gamma=given, total_timesteps=64, eval_episodes=0)
+    assert config(ppo.train(args))["args"]["gamma"] == gamma and args.gamma == given
+    assert given is not None or f"num envs 4 | gamma {gamma}" in capsys.readouterr().out
 
 
 def test_train_return_covers_the_last_tenth(monkeypatch):
     paid = iter(range(1, 1000))
     monkeypatch.setattr(toy_envs.Steps, "reward", lambda *_: float(next(paid)))
-    run = ppo.train(toy_args(env_kwargs=dict(length=1), num_envs=1, num_steps=25, total_timesteps=100))
+    run = ppo.train(toy_args(env_kwargs=dict(length=1), num_envs=1, num_steps=5, total_timesteps=100))
     assert result(run)["train_return"] == 95.5  # the mean of 91 ... 100
     assert result(ppo.train(toy_args(env_kwargs=dict(length=100))))["train_return"] is None
 
@@ -162,10 +191,16 @@ def test_evaluation_does_not_favour_short_episodes():
     assert len(returns) == 100 and np.mean(returns) == pytest.approx(0.5, abs=0.15)
 
 
-def test_evaluation_cuts_an_endless_episode(monkeypatch, capsys):
-    monkeypatch.setattr(ppo, "MAX_EVAL_STEPS", 30)
-    assert result(ppo.train(toy_args(env_kwargs=dict(length=-1))))["eval_returns"] == [30, 30]
-    assert "had not ended after 30 steps" in capsys.readouterr().err
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "expected"),
+    [(dict(length=-1), (100_000, 1)), (dict(length=-1, max_episode_steps=100_100), (100_100, 0))],
+    ids=["endless", "long"],
+)
+def test_evaluation_marks_a_cut_and_never_cuts_a_time_limit_short(task, expected, recwarn):
+    scores = result(ppo.train(toy_args(env_kwargs=task, eval_episodes=1)))
+    assert (scores["eval_return"], scores["eval_cut"]) == expected
+    assert any("were cut" in str(warning.message) for warning in recwarn) == bool(expected[1])
 
 
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "toy_envs:Offset-v0"])
@@ -210,7 +245,8 @@ def test_target_kl_ends_the_epochs():
 @pytest.mark.learning
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("env_id", "steps", "floor"), [("Pendulum-v1", 300_000, -300), ("HalfCheetah-v4", 300_000, 1500)]
+    ("env_id", "steps", "floor"),
+    [("Pendulum-v1", 100_000, -300), pytest.param("HalfCheetah-v4", 300_000, 1500, marks=pytest.mark.long)],
 )
 def test_defaults_learn_a_real_task(env_id, steps, floor):
     run = ppo.train(ppo.Args(env_id=env_id, total_timesteps=steps, cuda=False, num_threads=1))

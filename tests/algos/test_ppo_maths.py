@@ -1,6 +1,5 @@
 """The pure functions, against hand-computed values and independent definitions."""
 
-import copy
 import math
 
 import numpy as np
@@ -17,7 +16,7 @@ unit = st.floats(0, 1)
 
 def make_agent(low=(-1.0, -1.0), high=(1.0, 1.0)):
     torch.manual_seed(0)
-    return ppo.Agent(ppo.Args(), ppo.Spaces(None, 3, list(low), list(high), "float32"))
+    return ppo.Agent(ppo.Args(), ppo.Spaces([ppo.Entry([], [3], [])], list(low), list(high), "float32"))
 
 
 def gae(rewards, values, next_values, terminated, done, gamma, lam):
@@ -51,7 +50,7 @@ def test_gae_equals_its_definition(seed, steps, gamma, lam):
 def test_log_prob_equals_torch_distributions(seed):
     x, mean, log_std = torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(seed))
     expected = torch.distributions.Normal(mean, log_std[0].exp()).log_prob(x).sum(-1)
-    torch.testing.assert_close(ppo.gaussian_log_prob(x, mean, log_std[0]), expected)
+    torch.testing.assert_close(ppo.Gaussian(mean, log_std[0]).log_prob(x), expected)
 
 
 @given(seeds, st.lists(st.integers(1, 40), min_size=1, max_size=6), st.sampled_from([0.0, 1000.0]))
@@ -66,12 +65,32 @@ def test_normaliser_equals_the_moments_of_all_it_has_seen(seed, sizes, offset):
     torch.testing.assert_close(normaliser.inverse(normaliser(data)), data)
 
 
+@pytest.mark.parametrize("reading", [1e4, -1e6, 1e30])
+@pytest.mark.parametrize("batch", [0, 9], ids=["first batch", "later"])
+def test_one_wild_reading_does_not_flatten_a_sensor(reading, batch):
+    data = torch.randn(10, 4096, 2, generator=torch.Generator().manual_seed(0))
+    data[batch, 5, 0] = reading
+    normaliser = ppo.Normaliser(2)
+    for rows in data:
+        normaliser.update(rows)
+    assert 0.9 < normaliser.std[0] < 1.7 and normaliser.std[1].item() == pytest.approx(1, abs=0.02)
+
+
+def test_a_sensor_that_really_grows_is_followed():
+    normaliser = ppo.Normaliser(1)
+    for scale in [1e-3] * 4 + [1e3] * 16:
+        normaliser.update(scale * torch.tensor([[-1.0], [1.0]]).repeat(256, 1))
+    assert normaliser.std.item() == pytest.approx(1e3, rel=0.25)
+
+
 @pytest.mark.parametrize(("progress", "expected"), [(0, [0.64, 0.8, 1]), (0.5, [0.36, 0.6, 1]), (1, [0.16, 0.4, 1])])
 def test_only_the_actors_lambda_decays(progress, expected):
     agent = make_agent()
     agent.critic[-1].weight.data.zero_()  # V = 0, so a last reward of 1 goes back as powers of lambda
     obs, ends = torch.zeros(3, 1, 3), torch.tensor([[False], [False], [True]])
-    rollout = ppo.Rollout(obs, torch.zeros(3, 1, 2), obs, ends.float(), ends, ends, torch.ones_like(ends))
+    rollout = ppo.Rollout(
+        obs, torch.zeros(3, 1, 2), obs, torch.zeros(3, 1), ends.float(), ends, ends, torch.ones_like(ends)
+    )
     args = ppo.Args(gamma=1, gae_lambda=0.8, lambda_decay=0.5, norm_adv=False)
     batch = ppo.estimate(agent, rollout, torch.zeros(3, 1), progress, 0, args)
     assert batch.advantages.tolist() == pytest.approx(expected)
@@ -81,7 +100,7 @@ def test_only_the_actors_lambda_decays(progress, expected):
 def batch_with(agent, ratios, advantages, value_errors=0.0, value_changes=0.0):
     obs, actions = torch.randn(len(ratios), 3), torch.randn(len(ratios), 2)
     with torch.no_grad():
-        log_probs = ppo.gaussian_log_prob(actions, agent.actor(obs), agent.log_std) - torch.tensor(ratios).log()
+        log_probs = agent.policy(obs).log_prob(actions) - torch.tensor(ratios).log()
         values = agent.critic(obs).squeeze(-1)
     old_values, returns = values - torch.tensor(value_changes), values + torch.tensor(value_errors)
     return ppo.Batch(obs, actions, log_probs, torch.tensor(advantages), old_values, returns)
@@ -104,27 +123,20 @@ def test_clipped_value_loss_takes_the_worse_error():
     assert parts["value_loss"].item() == pytest.approx(0.5 * 0.8**2)
 
 
+def test_the_entropy_bonus_stops_paying_for_wide_noise():
+    """Or a long stretch without rewards would leave a policy of pure noise."""
+    agent = make_agent()
+    agent.log_std.data += torch.tensor([1.4, 1.6]).log()
+    ppo.ppo_loss(agent, batch_with(agent, [1.0], [0.0]), ppo.Args(ent_coef=0.1))[0].backward()
+    assert agent.log_std.grad.tolist() == pytest.approx([-0.1, 0])
+
+
 def test_only_bounded_actions_are_pulled_back():
     agent = make_agent(low=(-1.0, -math.inf), high=(1.0, math.inf))
     agent.actor[-1].weight.data.zero_()
     agent.actor[-1].bias.data = torch.tensor([-3.1, 50.0])  # Also shows that the means have no activation.
     loss, _ = ppo.ppo_loss(agent, batch_with(agent, [1.0], [0.0]), ppo.Args(bound_coef=0.5, ent_coef=0))
     assert loss.item() == pytest.approx(0.5 * 2**2, abs=1e-4)
-
-
-@pytest.mark.parametrize("max_grad_norm", [0.01, 100])
-def test_flat_adam_equals_adam_with_clipping(max_grad_norm):
-    ours = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-    theirs = copy.deepcopy(ours)
-    flat = ppo.FlatAdam(ours, 0.01, max_grad_norm)
-    plain = torch.optim.Adam(theirs.parameters(), 0.01, betas=flat.defaults["betas"], eps=1e-5)
-    for x in torch.randn(20, 16, 3):
-        flat.minimise(ours(x).square().mean())
-        plain.zero_grad()
-        theirs(x).square().mean().backward()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm)
-        plain.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-5, rtol=1e-4)
 
 
 bound = st.floats(-1e4, 1e4, width=32) | st.sampled_from([-math.inf, math.inf, -(2.0**127), 2.0**127])
@@ -135,11 +147,11 @@ def test_actions_always_land_within_bounds(a, b, action):
     if a == b and math.isinf(a):
         return
     low, high = sorted((a, b))
-    [[mapped]] = ppo.Spaces(None, 1, [low], [high], "float32").to_bounds(np.array([[action]]))
+    [[mapped]] = ppo.Spaces([], [low], [high], "float32").to_bounds(np.array([[action]]))
     assert low <= mapped <= high and np.isfinite(mapped)
 
 
 def test_minus_one_and_one_are_the_bounds():
-    spaces = ppo.Spaces(None, 1, [10.0, -1.0, -math.inf], [12.0, 3.0, math.inf], "float32")
+    spaces = ppo.Spaces([], [10.0, -1.0, -math.inf], [12.0, 3.0, math.inf], "float32")
     actions = np.array([[-1, -1, -7], [0, 0, 0], [1, 1, 7]])
     assert spaces.to_bounds(actions).tolist() == [[10, -1, -7], [11, 1, 0], [12, 3, 7]]

@@ -17,7 +17,7 @@ from algos import ppo_continuous as ppo
 
 def make_agent():
     torch.manual_seed(0)
-    return ppo.Agent(ppo.Args(), ppo.Spaces(None, 3, [-1.0, -1.0], [1.0, 1.0], "float32"))
+    return ppo.Agent(ppo.Args(), ppo.Spaces([ppo.Entry([], [3], [])], [-1.0, -1.0], [1.0, 1.0], "float32"))
 
 
 def loss_of(agent):
@@ -29,7 +29,9 @@ def first_step(agent=None, **flags):
     """What one step adds to each parameter, by name."""
     agent = agent or make_agent()
     before = copy.deepcopy(agent.state_dict())
-    ppo.PolicyOptimizer(agent, ppo.Args(learning_rate=0.01, **flags)).minimise(loss_of(agent))
+    optimizer = ppo.PolicyOptimizer(agent, ppo.Args(learning_rate=0.01, **flags))
+    loss_of(agent).backward()
+    optimizer.step()
     return {name: p.detach() - before[name] for name, p in agent.named_parameters()}
 
 
@@ -48,14 +50,33 @@ def test_no_gradient_gives_no_step():
     assert not ppo.orthogonalise(torch.zeros(3, 5)).any()
 
 
-def test_with_both_changes_off_it_is_adam():
+@pytest.mark.parametrize("max_grad_norm", [0.01, 100])
+@pytest.mark.parametrize("zero_grad", [False, True])
+def test_with_both_changes_off_it_is_adam_with_clipping(max_grad_norm, zero_grad):
     ours, theirs = make_agent(), make_agent()
-    args = ppo.Args(muon=False, desired_kl=0)
-    optimizers = ppo.PolicyOptimizer(ours, args), ppo.FlatAdam(theirs, args.learning_rate, args.max_grad_norm)
+    optimizer = ppo.PolicyOptimizer(ours, ppo.Args(muon=False, desired_kl=0, max_grad_norm=max_grad_norm))
+    plain = torch.optim.Adam(theirs.parameters(), optimizer.defaults["lr"], eps=1e-5)
     for _ in range(10):
-        for agent, optimizer in zip((ours, theirs), optimizers):
-            optimizer.minimise(loss_of(agent))
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+        if zero_grad:
+            ours.log_std.sum().backward()
+            optimizer.zero_grad()
+        loss_of(ours).backward()
+        optimizer.step()
+        plain.zero_grad()
+        loss_of(theirs).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm)
+        plain.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=1e-4, rtol=1e-4)
+
+
+def test_a_forks_new_network_steps_like_the_critic():
+    agent = make_agent()
+    agent.cost_critic = copy.deepcopy(agent.critic)
+    optimizer, obs = ppo.PolicyOptimizer(agent, ppo.Args()), torch.randn(64, 3)
+    (agent.critic(obs).square().mean() + agent.cost_critic(obs).square().mean()).backward()
+    optimizer.step()
+    torch.testing.assert_close(agent.cost_critic.state_dict(), agent.critic.state_dict())
+    assert not torch.equal(agent.critic[0].weight, make_agent().critic[0].weight)
 
 
 def test_muon_steps_down_the_orthogonalised_gradient_of_hidden_layers_only():

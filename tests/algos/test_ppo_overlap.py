@@ -1,4 +1,4 @@
-"""`Player`: the next batch is played during the update, with a fixed lag, and threads change nothing."""
+"""--overlap: the next batch is played during the update, with a fixed lag, and threads change nothing."""
 
 import threading
 import time
@@ -31,7 +31,7 @@ def spy_on(monkeypatch, owner, name, before):
 @pytest.mark.parametrize(("overlap", "expected"), [(True, [0, 0, 1, 2]), (False, [0, 1, 2, 3])])
 def test_each_batch_is_played_once_after_a_fixed_number_of_updates(script, overlap, expected, monkeypatch):
     updates = []
-    spy_on(monkeypatch, script, "collect", lambda act, *_: updates.append(act.__self__.obs_norm.count.item() // 64))
+    spy_on(monkeypatch, script, "collect", lambda agent, *_: updates.append(agent.obs_norm.count.item() // 64))
     assert_one_unbroken_run(script, script.train(pool_args(script, overlap=overlap)))
     assert updates == expected
 
@@ -77,22 +77,23 @@ def test_the_clip_is_centred_on_the_weights_that_the_update_starts_from(monkeypa
 def test_the_played_probabilities_are_those_that_acted(monkeypatch):
     acted, played = [], []
 
-    def note_noise(agent, obs, noise):
-        std = agent.log_std.exp()
+    def note_noise(policy, noise):
+        std = policy.log_std.exp()
         acted.append(torch.distributions.Normal(0, std).log_prob(noise * std).sum(-1))
 
-    spy_on(monkeypatch, ppo.Agent, "act", note_noise)
-    spy_on(monkeypatch, ppo, "correct_for_lag", lambda _, batch: played.append(batch.log_probs))
+    spy_on(monkeypatch, ppo.Gaussian, "sample", note_noise)
+    spy_on(monkeypatch, ppo, "estimate", lambda _, rollout, *__: played.append(rollout.log_probs))
     ppo.train(pool_args(ppo, update_epochs=1))
     torch.testing.assert_close(torch.cat(played), torch.stack(acted), atol=1e-4, rtol=0)
 
 
 def test_advantages_are_weighted_by_the_capped_ratio_on_real_steps():
     real = torch.tensor([[True, False], [True, True]])
-    rollout = ppo.Rollout(*[None] * 6, real=real)
-    played = ppo.Played(rollout, torch.tensor([[0.2, 1e-9], [0.4, 0.1]]).log(), None, None)
-    batch = ppo.Batch(None, None, torch.tensor([0.1, 0.6, 0.9]).log(), torch.tensor([2.0, -2.0, 3.0]), None, None)
-    assert ppo.correct_for_lag(batch, played).advantages.tolist() == pytest.approx([1, -3, 6])
+    args = ppo.Args(gamma=0, norm_adv=False)  # so an advantage is its reward, since values start at 0
+    agent, obs = ppo.Agent(args, ppo.Spaces([ppo.Entry([], [1], [])], [-1], [1], "float32")), torch.zeros(2, 2, 1)
+    played, now = torch.tensor([[0.2, 1e-9], [0.4, 0.1]]).log(), torch.tensor([[0.1, 1], [0.6, 0.9]]).log()
+    rollout = ppo.Rollout(obs, obs, obs, played, torch.tensor([[2.0, 9], [-2, 3]]), real, real, real)
+    assert ppo.estimate(agent, rollout, now, 0, 0, args).advantages.tolist() == pytest.approx([1, -3, 6])
 
 
 @each_script

@@ -5,11 +5,25 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import SCRIPT, SUPPORT, python, result
+import toy_envs
+from helpers import ROOT, SCRIPT, SUPPORT, python, result
 from hypothesis import given
 from hypothesis import strategies as st
-from variants import SCRIPTS, TOYS, each, every_script, failure, has_flag, kind_of, name_of, tiny_args, tiny_flags
+from variants import (
+    SCRIPTS,
+    TOYS,
+    each,
+    every_script,
+    failure,
+    has_flag,
+    kind_of,
+    name_of,
+    tiny_args,
+    tiny_flags,
+    where,
+)
 
 from algos import ppo_continuous as ppo
 
@@ -60,31 +74,29 @@ def refusal(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (dict(env_kwargs="{length: 3}"), "--env-kwargs must be a JSON object"),
-        (dict(env_kwargs="[1]"), "--env-kwargs must be a JSON object"),
-        (dict(env_kwargs='{"length": NaN}'), "--env-kwargs must be a JSON object"),
-        (dict(gamma=1.5), "--gamma must be from 0 to 1"),
-        (dict(learning_rate="nan"), "--learning-rate must be finite"),
-        (dict(clip_coef=0), "--clip-coef must be above 0"),
-        (dict(num_envs=0), "--num-envs must be at least 1"),
-        (dict(num_threads=0), "--num-threads must be at least 1"),
-        (dict(target_kl=0), "--target-kl must be above 0"),
-        (dict(seed=-1), "--seed must be at least 0"),
-        (dict(total_timesteps="many"), "--total-timesteps.* must be a whole number"),
-        (dict(total_timesteps="inf"), "--total-timesteps.* must be a whole number"),
-        (dict(cuda="maybe"), "--cuda"),
+        (dict(env_kwargs="{length: 3}"), "--env-kwargs: Input should be a valid dictionary"),
+        (dict(env_kwargs="[1]"), "--env-kwargs: Input should be a valid dictionary"),
+        (dict(gamma=1.5), "--gamma: Input should be less than or equal to 1, not 1.5"),
+        (dict(learning_rate="nan"), "--learning-rate: Input should be a finite number"),
+        (dict(clip_coef=0), "--clip-coef: Input should be greater than 0"),
+        (dict(num_envs=0), "--num-envs: Input should be greater than or equal to 1"),
+        (dict(hidden_size="1e6"), "--hidden-size: Input should be less than or equal to 16384"),
+        (dict(eval_episodes="1e9"), "--eval-episodes: Input should be less than or equal to 1000000"),
+        (dict(total_timesteps="many"), "--total-timesteps: Input should be a valid integer"),
+        (dict(total_timesteps="1.5"), "--total-timesteps: Input should be a valid integer"),
+        (dict(cuda="maybe"), "--cuda: Input should be a valid boolean"),
     ],
 )
 def test_a_bad_value_names_cause_and_fix(flags, message, refusal):
     assert re.search(message, refusal(ppo, **flags))
 
 
-@each("Args", where=lambda script: has_flag(script, "num_minibatches"))
+@where(lambda script: has_flag(script, "num_minibatches"))
 def test_more_minibatches_than_steps_are_refused(script, refusal):
     assert "--num-minibatches must be at most" in refusal(script, num_minibatches=65)
 
 
-@each("make_vector_env", "envpool_task")
+@each("ppo_continuous")
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -94,7 +106,9 @@ def test_more_minibatches_than_steps_are_refused(script, refusal):
         (dict(env_id="../x:Toy-v0"), "not a module name"),
         (dict(env_id="Hopper-v4", env_kwargs={"colour": 1}), "colour.*It takes.*terminate_when_unhealthy"),
         (dict(env_id="Hopper-v4", env_kwargs={"frame_skip": "x"}), "refuses --env-kwargs.*frame_skip"),
-        (dict(env_id="Hopper-v4", env_kwargs={"batch_size": 2}), "sets 'batch_size' itself"),
+        (dict(env_id="Hopper-v4", env_kwargs={"batch_size": 2}), "refuses --env-kwargs {'batch_size': 2}"),
+        (dict(env_id="Hopper-v4", env_kwargs={"seed": 2}), "refuses --env-kwargs {'seed': 2}"),
+        (dict(env_id="Pendulum-v1", env_kwargs={"g": 9}), "pass --env-id gymnasium:Pendulum-v1"),
         (dict(env_kwargs={"colour": 1}), "takes no 'colour'"),
     ],
 )
@@ -106,7 +120,7 @@ def is_particular(script):
     return name_of(script) != "ppo_multimodal"
 
 
-@each("read_spaces", where=is_particular)
+@where(is_particular)
 def test_other_spaces_are_refused_with_the_name_of_a_script_that_takes_them(script, refusal):
     taken = {"continuous", "goals"} if kind_of(script) == "continuous" else {kind_of(script)}
     kinds = {name_of(other): kind_of(other) for other in SCRIPTS}
@@ -115,59 +129,69 @@ def test_other_spaces_are_refused_with_the_name_of_a_script_that_takes_them(scri
         assert kinds[advised] == ("continuous" if kind == "goals" else kind)
 
 
-@each("read_spaces", where=lambda script: is_particular(script) and kind_of(script) != "discrete")
+@where(lambda script: is_particular(script) and kind_of(script) != "discrete")
 def test_cartpole_is_sent_to_a_script_for_vectors(script, refusal):
     advised = "dqn_discrete" if name_of(script) == "dqn_atari" else "ppo_discrete"
     assert f"use {advised}.py" in refusal(script, env_id="CartPole-v1")
 
 
-@each("envpool_task", "obs_layout", where=lambda script: is_particular(script) and kind_of(script) != "images")
+@each("ppo_continuous", "ppo_discrete", "sac_her")
 @pytest.mark.parametrize("env_id", ["Pong-v5", "ALE/Pong-v5", "PongNoFrameskip-v4", "ale_py:ALE/Pong-v5"])
 def test_games_are_sent_to_ppo_atari(script, env_id, refusal):
-    assert re.search("(no images|Atari game).*: use ppo_atari.py", refusal(script, env_id=env_id))
+    assert re.findall(r"\w+\.py", refusal(script, env_id=env_id)) == ["ppo_atari.py"]
 
 
-@each("read_spaces", where=is_particular)
+@where(is_particular)
 def test_a_camera_with_continuous_actions_is_sent_to_ppo_multimodal(script, refusal):
     assert re.findall(r"\w+\.py", refusal(script, env_id="CarRacing-v3")) == ["ppo_multimodal.py"]
 
 
-@each("read_spaces", where=lambda script: has_flag(script, "num_steps"))
+@where(lambda script: has_flag(script, "num_steps"))
 def test_a_rollout_that_cannot_fit_is_refused(script, refusal):
     limit = 8 if kind_of(script) == "images" or not is_particular(script) else 2
-    assert f"the limit is {limit} GiB. Lower --num-envs or --num-steps" in refusal(script, num_steps=10**10)
+    assert f" {limit} GiB. Lower --num-envs or --num-steps" in refusal(script, num_steps=10**10)
 
 
-@each("Run")
+@each("ppo_continuous")
 def test_a_directory_that_cannot_be_made_is_refused(script, refusal):
     assert re.search("cannot write to .* Pass another --run-dir", refusal(script, run_dir=SCRIPT / "run"))
 
 
-@each("maybe_compile", "maybe_compile_for_threads", others=pytest.mark.slow)
+@each(slow=["ppo_continuous"])
 def test_compile_without_a_compiler_says_what_to_do(script, tmp_path):
     env = {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     status, output = python(script.__file__, *tiny_flags(script, compile=True), env=env)
     assert status == 2 and "--no-compile" in output and "Traceback" not in output
 
 
-@each("Spaces", others=pytest.mark.slow)
-def test_renamed_copy_runs_alone_and_finds_a_module_in_the_working_directory(script):
+def test_python_callers_may_pass_numpy_values_but_no_environment():
+    args = ppo.Args(seed=np.int64(3), total_timesteps=1e5, env_kwargs={"g": np.float32(0.5), "goal": np.zeros(2)})
+    assert (
+        json.dumps([args.seed, args.total_timesteps, args.env_kwargs]) == '[3, 100000, {"g": 0.5, "goal": [0.0, 0.0]}]'
+    )
+    with pytest.raises(ValueError, match=r"env_id must be plain data.*gym\.register"):
+        ppo.Args(env_id=toy_envs.Steps())
+
+
+def test_a_dict_may_be_written_as_a_wandb_sweep_writes_it():
+    kwargs = {"a": True, "b": None, "c": {"d": "it's"}}
+    assert ppo.parse_args([f"--env_kwargs={kwargs}", "--cuda=False"]) == ppo.Args(env_kwargs=kwargs, cuda=False)
+
+
+@pytest.mark.slow
+def test_a_renamed_copy_finds_a_module_in_the_working_directory():
     Path("elsewhere").mkdir()
-    shutil.copy(script.__file__, "elsewhere/my fork.py")
+    shutil.copy(SCRIPT, "elsewhere/my fork.py")
     shutil.copy(SUPPORT / "toy_envs.py", "mine.py")
-    toy = "ns/Toy-v0" if kind_of(script) == "continuous" else TOYS[kind_of(script)]["steps"]
-    flags = tiny_flags(script, env_id=f"mine:{toy}", total_timesteps=100, run_dir=None)
-    status, output = python("elsewhere/my fork.py", *flags, env={"PYTHONPATH": None})
+    flags = tiny_flags(ppo, env_id="mine:ns/Toy-v0", total_timesteps=100, run_dir=None)
+    status, output = python("elsewhere/my fork.py", *flags, env={"PYTHONPATH": str(ROOT)})
     [run] = Path("runs").iterdir()
-    assert status == 0 and run.name.startswith(f"mine_{toy.replace('/', '_')}__my_fork__1__")
-    assert [line for line in output.splitlines() if not line.startswith(("precision ", "encoders "))][:3] == [
-        f"mine:{toy} | backend gymnasium | device cpu | threads 1",
-        "budget 128 steps (100 rounded up to whole batches of 64)",
-        f"run directory {run}",
-    ]
+    assert status == 0 and run.name.startswith("mine_ns_Toy-v0__my_fork__1__")
+    assert "mine:ns/Toy-v0 | backend gymnasium | device cpu | threads 1" in output
     assert result(run)["global_step"] == 128 and result(run)["eval_returns"] == [5, 5]
 
 
+@pytest.mark.slow
 def test_import_does_nothing():
     assert python("-c", "import " + ", ".join(script.__name__ for script in SCRIPTS)) == (0, "")
     assert not list(Path().iterdir())

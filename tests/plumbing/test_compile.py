@@ -26,12 +26,15 @@ from algos import ppo_discrete as discrete
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 compiler = pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="needs a C++ compiler")
-devices = pytest.mark.parametrize(
-    "cuda", [pytest.param(False, marks=[compiler, pytest.mark.slow]), pytest.param(True, marks=gpu)]
-)
 
 
-@devices
+def devices(on_a_cpu):
+    return pytest.mark.parametrize(
+        "cuda", [pytest.param(False, marks=[compiler, on_a_cpu]), pytest.param(True, marks=gpu)]
+    )
+
+
+@devices(pytest.mark.long)
 @pytest.mark.parametrize("script", [ppo, apo, discrete, a2c], ids=["ppo", "apo", "discrete", "a2c"])
 def test_compiled_training_matches_eager(script, cuda):
     task = ("Masked-v0", dict(parts=2)) if script is discrete else ("Target-v0", {})
@@ -39,7 +42,7 @@ def test_compiled_training_matches_eager(script, cuda):
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=1e-3, rtol=1e-3)
 
 
-@devices
+@devices(pytest.mark.long)
 @pytest.mark.parametrize("script", [ppo_atari, ppo_atari_lstm], ids=["stacked", "lstm"])
 def test_compiled_training_on_pixels_matches_eager(script, cuda):
     """Time limits make the rollout keep a compiled function's outputs across calls."""
@@ -57,7 +60,7 @@ def test_the_whole_fast_path_learns_from_pixels(script):
     assert result(script.train(args))["eval_returns"] == [10] * 20
 
 
-@devices
+@devices(pytest.mark.slow)
 def test_a_compiled_graph_replays_neither_noise_nor_learning_rate(cuda, monkeypatch):
     actions, weights, update = [], [], ppo.update
 
@@ -79,21 +82,21 @@ def test_a_compiled_graph_replays_neither_noise_nor_learning_rate(cuda, monkeypa
 
 @gpu
 def test_minibatches_stay_on_the_gpu_and_never_wait_for_it(monkeypatch):
-    minimise, loss, seen = ppo.FlatAdam.minimise, ppo.ppo_loss, []
+    step, loss, seen = ppo.PolicyOptimizer.step, ppo.ppo_loss, []
 
     def strict_loss(agent, batch, args):
         seen.extend(column.device.type for column in batch)
         torch.cuda.set_sync_debug_mode("error")
         return loss(agent, batch, args)
 
-    def strict_minimise(optimizer, value):
+    def strict_step(optimizer):
         try:
-            return minimise(optimizer, value)
+            return step(optimizer)
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(ppo, "ppo_loss", strict_loss)
-    monkeypatch.setattr(ppo.FlatAdam, "minimise", strict_minimise)
+    monkeypatch.setattr(ppo.PolicyOptimizer, "step", strict_step)
     ppo.train(toy_args(cuda=True, compile=False))
     assert set(seen) == {"cuda"}
 
@@ -108,9 +111,7 @@ def test_a_run_resumes_on_another_device(first_on_gpu, monkeypatch):
     assert ppo.load_policy(run)(np.zeros((1, 1)))[0] == pytest.approx([11.5, 0], abs=0.15)
 
 
-@pytest.mark.parametrize(
-    "cuda", [pytest.param(False, marks=[compiler, pytest.mark.long]), pytest.param(True, marks=gpu)]
-)
+@devices(pytest.mark.long)
 @pytest.mark.parametrize(
     ("script", "task", "own"),
     [
@@ -128,9 +129,7 @@ def test_compiled_off_policy_training_matches_eager(script, task, own, cuda):
     torch.testing.assert_close(checkpoint(compiled)["agent"], checkpoint(eager)["agent"], atol=2e-3, rtol=2e-3)
 
 
-@pytest.mark.parametrize(
-    "cuda", [pytest.param(False, marks=[compiler, pytest.mark.long]), pytest.param(True, marks=gpu)]
-)
+@devices(pytest.mark.long)
 @pytest.mark.parametrize(
     ("script", "own"),
     [(acktr_continuous, {}), (acer_continuous, {}), (ppo_multimodal, dict(memory_size=8, sequence_length=2))],

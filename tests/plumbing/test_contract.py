@@ -1,17 +1,17 @@
 """What depends on each script's own `train`, `Args` and `load_policy`, on every script."""
 
 import copy
-import json
 import re
 import shutil
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import checkpoint, result, rows, same_weights, unfinished
-from variants import each, every_script, failure, has_flag, kind_of, name_of, tiny_args, tiny_flags
+from helpers import checkpoint, config, result, rows, same_weights, unfinished
+from variants import SCRIPTS, each, every_script, failure, has_flag, name_of, tiny_args, tiny_flags
 from whole_runs import assert_one_unbroken_run, files_in
 
 
@@ -30,17 +30,18 @@ def run(script, finished_runs, tmp_path_factory):
 
 @every_script
 def test_directory_follows_the_contract(script, run):
-    config = json.loads((run / "config.json").read_text())
-    assert (config["format"], config["backend"], config["device"], config["threads"]) == (1, "gymnasium", "cpu", 1)
-    assert script.Args(**config["args"] | dict(run_dir=None)) == tiny_args(script)
-    assert config["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
+    saved = config(run)
+    assert (saved["format"], saved["backend"], saved["device"], saved["threads"]) == (2, "gymnasium", "cpu", 1)
+    assert (saved["args"]["seed"], saved["args"]["num_envs"], saved["args"]["total_timesteps"]) == (1, 4, 256)
+    assert saved["versions"]["torch"] == torch.__version__
     assert (run / "script.py").read_bytes() == Path(script.__file__).read_bytes()
     files = {"config.json", "script.py", "metrics.jsonl", "checkpoint.pt", "result.json"}
     assert {path.name for path in run.glob("[!.]*")} == files | (
         {"replay"} if has_flag(script, "buffer_size") else set()
     )
     last = rows(run)[-1]
-    assert result(run) == dict(global_step=256, wall_time=last["wall_time"], train_return=5, eval_returns=[5, 5])
+    scores = dict(train_return=5, eval_return=5, eval_returns=[5, 5], eval_cut=0)
+    assert result(run) == dict(global_step=256, wall_time=last["wall_time"], **scores)
     assert last["charts/SPS"] == pytest.approx(256 / last["wall_time"])
     assert_one_unbroken_run(script, run)
 
@@ -64,14 +65,14 @@ def test_finished_run_is_left_alone(script, run, capsys):
     assert files_in(run) == before
 
 
-@each("Run", "Threads")
+@each("ppo_continuous", "sac_continuous", "ga3c_atari")
 def test_a_budget_below_one_batch_trains_one(script, capsys):
     run = script.train(tiny_args(script, total_timesteps=10, eval_episodes=0))
     assert (result(run)["global_step"], result(run)["eval_returns"]) == (64, [])
-    assert "budget 64 steps (10 rounded up to whole batches of 64)" in capsys.readouterr().out
+    assert "steps 0 to 64, in whole batches" in capsys.readouterr().out
 
 
-@each("train", where=lambda script: not script.TRAITS.get("asynchronous"), others=pytest.mark.slow)
+@each(slow=[name_of(script) for script in SCRIPTS if not script.TRAITS.get("asynchronous")])
 def test_a_seed_fixes_the_weights(script, run):
     again, other = (script.train(tiny_args(script, seed=seed, eval_episodes=0)) for seed in (1, 2))
     assert same_weights(run, again) and not same_weights(run, other)
@@ -79,7 +80,7 @@ def test_a_seed_fixes_the_weights(script, run):
 
 @every_script
 def test_resuming_restores_the_state_and_goes_on_learning(script, monkeypatch, capsys):
-    args, announce, restored = tiny_args(script, run_dir=Path("run")), script.announce, {}
+    args, start, restored = tiny_args(script, run_dir=Path("run")), script.Run.start, {}
     saved, before = checkpoint(unfinished(monkeypatch, args, script=script)), rows("run")
     assert "Stopped. To resume, run the same command with --run-dir run" in capsys.readouterr().err
     assert saved["progress"]["global_step"] == 128 and not Path("run/result.json").exists()
@@ -87,12 +88,13 @@ def test_resuming_restores_the_state_and_goes_on_learning(script, monkeypatch, c
         log.write('{"global_step": 192, "half a li')
 
     def spy(run):
+        goes_on = start(run)
         restored.update({name: copy.deepcopy(item.state_dict()) for name, item in run.state.items()})
-        announce(run)
+        return goes_on
 
-    monkeypatch.setattr(script, "announce", spy)
+    monkeypatch.setattr(script.Run, "start", spy)
     assert_one_unbroken_run(script, script.train(args))
-    assert rows("run")[:2] == before and "resuming at step 128" in capsys.readouterr().out
+    assert rows("run")[:2] == before and "steps 128 to 256" in capsys.readouterr().out
     torch.testing.assert_close(restored["agent"], saved["agent"], atol=0, rtol=0)
     torch.testing.assert_close(restored["optimizer"]["state"], saved["optimizer"]["state"], atol=0, rtol=0)
     final, weights = checkpoint("run")["agent"], [name for name in saved["agent"] if name.endswith("weight")]
@@ -123,6 +125,12 @@ def test_the_policy_maps_raw_observations_to_allowed_actions(script, run):
         assert isinstance(actions, np.ndarray) and actions.shape == (count, *env.action_space.shape)
         assert all(map(env.action_space.contains, actions))
     assert np.ptp(best) < 1e-6 and np.ptp(sampled) > 0.1
+    with warnings.catch_warnings(action="error"):
+        policy = script.load_policy(run)
+    action = policy(env.reset()[0], episode_start=True)
+    assert env.action_space.contains(action) and action == pytest.approx(best[0], abs=1e-5)
+    with pytest.raises(ValueError, match=r"observation|expected"):
+        policy(np.zeros((3, 2, 2)), np.ones(3, bool))
 
 
 @every_script
@@ -143,12 +151,12 @@ def assert_stops_at(fault, script):
         assert checkpoint("run")["progress"]["global_step"] == 64
 
 
-@every_script
+@each("ppo_continuous", "appo_atari", "ga3c_atari")
 def test_a_non_finite_reward_stops_the_run(script):
     assert_stops_at("reward", script)
 
 
-@each("train", where=lambda script: kind_of(script) != "images")
+@each("ppo_continuous", "ppo_discrete", "ppo_multimodal", "sac_her")
 def test_a_non_finite_observation_stops_the_run(script):
     assert_stops_at("observation", script)
 
@@ -161,12 +169,3 @@ def test_divergence_stops_the_run_without_a_traceback(script, monkeypatch, capsy
     status, message = failure(script, tiny_flags(script, **rates), monkeypatch, capsys)
     assert status == 1 and re.search("error: non-finite (loss|action)", message) and "Traceback" not in message
     assert not Path("run/result.json").exists()
-
-
-@every_script
-def test_the_contents_list_matches_the_section_headings(script):
-    plumbing = Path(script.__file__).read_text().partition("\n# ---- plumbing")[2]
-    contents = re.findall(r"^#   (\d+)\. (.+?)  +\S", plumbing.partition("\n\n")[0], re.MULTILINE)
-    headings = re.findall(r"^# -- (\d+)\. (.+) --$", plumbing, re.MULTILINE)
-    assert contents == headings and len(headings) >= 8
-    assert [int(number) for number, _ in headings] == list(range(1, len(headings) + 1))

@@ -1,54 +1,48 @@
 """A loaded policy takes one observation or a batch, refuses other shapes, and notices another script."""
 
-import warnings
+import re
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from helpers import SCRIPT
 from hypothesis import given
 from hypothesis import strategies as st
-from variants import each, tiny_args
+from variants import tiny_args
 
 from algos import ppo_continuous as ppo
+from benchmark.common.scripts import load_script
 
 
-def first(obs):
-    return {key: first(part) for key, part in obs.items()} if isinstance(obs, dict) else obs[0]
+@pytest.fixture
+def cheetah():
+    return ppo.train(tiny_args(ppo, env_id="HalfCheetah-v4", total_timesteps=64, eval_episodes=0))
 
 
-@each("load_policy", "Spaces")
-def test_one_observation_gets_one_action_and_another_script_a_warning(script, monkeypatch):
-    args = tiny_args(script, total_timesteps=64, eval_episodes=0)
-    run = script.train(args)
-    with script.Envs(args, script.read_spaces(args), [1, 2, 3]) as envs:
-        batch, space = envs.raw_obs, envs.env.single_action_space
-    with warnings.catch_warnings(action="error"):
-        action = script.load_policy(run)(first(batch), episode_start=True)
-    assert space.contains(action) and action == pytest.approx(script.load_policy(run)(batch)[0], abs=1e-5)
-    with pytest.raises(ValueError, match="observation"):
-        script.load_policy(run)(np.zeros((3, 2, 2)))
-
-    monkeypatch.setattr(script, "SOURCE", script.SOURCE.replace(b"nn.ReLU", b"nn.ELU"))
-    with pytest.warns(UserWarning, match=f"If its network differs, use {run / 'script.py'}"):
-        script.load_policy(run)
+def edited(old, new):
+    Path("fork.py").write_text(SCRIPT.read_text().replace(old, new))
+    return load_script(Path("fork.py"))
 
 
-@pytest.mark.parametrize("shape_is_saved", [True, False])
-def test_a_row_of_the_wrong_width_is_not_broadcast(shape_is_saved):
-    run = ppo.train(tiny_args(ppo, env_id="HalfCheetah-v4", total_timesteps=64, eval_episodes=0))
-    if not shape_is_saved:
-        saved = torch.load(run / "checkpoint.pt")
-        del saved["spaces"]["obs_shape"], saved["spaces"]["obs_origin"]
-        torch.save(saved, Path(run, "checkpoint.pt"))
-    policy = ppo.load_policy(run)
+def test_a_run_is_not_loaded_into_other_layers(cheetah):
+    with pytest.raises(ValueError, match=re.escape(f"other layers than this script. Load it with {cheetah}/script.py")):
+        edited("nn.SiLU()", "nn.ReLU()").load_policy(cheetah)
+
+
+def test_an_edit_that_the_layers_do_not_show_gets_a_warning(cheetah):
+    with pytest.warns(UserWarning, match=re.escape(f"If its network differs, use {cheetah}/script.py")):
+        edited("clamp(-10, 10)", "clamp(-5, 5)").load_policy(cheetah)
+
+
+def test_a_row_of_the_wrong_width_is_not_broadcast(cheetah):
+    policy = ppo.load_policy(cheetah)
     assert policy(np.zeros(17)).shape == (6,) and policy(np.zeros((17, 17))).shape == (17, 6)
     for shape in [(17, 1), (16,), (2, 18), (1,)]:
         with pytest.raises(ppo.UsageError, match="expected"):
             policy(np.zeros(shape))
-    with pytest.raises(ppo.RunError, match="non-finite observation"):
+    with pytest.raises(ppo.RunError, match="non-finite"):
         policy(np.full(17, np.nan))
 
 
@@ -71,7 +65,12 @@ def test_any_nesting_flattens_as_in_gymnasium_alone_or_in_a_batch(space, count):
     batched.seed(0)
     batch = batched.sample()
     singles = list(gym.vector.utils.iterate(batched, batch))
-    ours = ppo.Spaces(**ppo.describe_obs(space), action_low=0, action_high=1, action_dtype="float32")
-    flatten = ppo.one_or_many(lambda obs, _: ppo.prepare_obs(obs, ours), ours)
+    ours = ppo.Spaces(ppo.list_entries(space, []), 0, 1, "float32")
     expected = [gym.spaces.flatten(space, obs) for obs in singles]
-    assert np.array_equal(flatten(batch), expected) and np.array_equal(flatten(singles[0]), expected[0])
+    assert np.array_equal(ours.read(batch), expected) and np.array_equal(ours.read(singles[0]), expected[:1])
+
+
+@pytest.mark.parametrize("obs", [4, -1, [0, 5]])
+def test_a_discrete_observation_outside_its_space_is_refused(obs):
+    with pytest.raises(ValueError, match="outside its space of 0 to 3"):
+        ppo.list_entries(Discrete(4), [])[0].find(obs)

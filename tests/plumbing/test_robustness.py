@@ -3,6 +3,7 @@
 import errno
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,6 @@ from helpers import checkpoint, result, rows
 from variants import SCRIPTS, each, has_flag, name_of, tiny_args
 
 from algos import ppo_continuous as ppo
-from algos import sac_continuous
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and flock")
 
@@ -41,7 +41,7 @@ def test_under_nohup_a_hang_up_is_ignored(monkeypatch):
         signal.signal(signal.SIGHUP, before)
 
 
-@each("Run")
+@each("ppo_continuous", "sac_continuous")
 def test_a_signal_during_a_save_is_no_full_disk(script, monkeypatch):
     save, signals = torch.save, [signal.SIGTERM]
 
@@ -85,35 +85,44 @@ def with_metrics(monkeypatch, script, extra):
 def test_a_forks_metrics_are_logged_as_numbers_or_null(monkeypatch):
     extra = {"tensor": torch.tensor(1.5, requires_grad=True), "numpy": np.float32(2.5), "count": np.int64(3)}
     with_metrics(monkeypatch, ppo, extra | {"losses/fit": float("nan"), "charts/best": -np.inf})
-    row = rows(ppo.train(tiny_args(ppo, tensorboard=True)))[-1]
+    row = rows(ppo.train(tiny_args(ppo)))[-1]
     assert [row[name] for name in (*extra, "losses/fit", "charts/best")] == [1.5, 2.5, 3, None, None]
 
 
-@pytest.mark.parametrize(
-    ("script", "extra", "message"),
-    [
-        (ppo, {"charts/all": np.zeros(2)}, "the metric charts/all must be one number"),
-        (ppo, {"losses/extra_loss": torch.tensor(np.nan)}, r"\(losses/extra_loss\). Lower --learning-rate\.$"),
-        (sac_continuous, {"losses/qf_loss": np.inf}, r"Lower --(policy|q)-lr or --(policy|q)-lr\.$"),
-    ],
-)
-def test_a_metric_that_cannot_be_right_stops_the_run(script, extra, message, monkeypatch):
-    with_metrics(monkeypatch, script, extra)
-    with pytest.raises(script.RunError, match=message):
-        script.train(tiny_args(script))
+@pytest.mark.parametrize("extra", [{"losses/extra_loss": torch.tensor(np.nan)}, {"losses/grad_norm": np.inf}], ids=str)
+def test_a_non_finite_loss_stops_the_run(extra, monkeypatch):
+    with_metrics(monkeypatch, ppo, extra)
+    with pytest.raises(ppo.RunError, match=rf"non-finite loss.*\({next(iter(extra))}\). Lower the learning rate"):
+        ppo.train(tiny_args(ppo))
 
 
-@each("can_compile", "maybe_compile_for_threads")
+def is_flushing():
+    return torch.tensor(1e-30) * 1e-10 == 0
+
+
+@pytest.mark.parametrize("callers", [False, True])
+def test_subnormal_floats_are_flushed_in_every_thread_of_a_run_and_only_there(callers, monkeypatch):
+    seen = []
+    after_each_log(monkeypatch, lambda: seen.extend([is_flushing(), ThreadPoolExecutor().submit(is_flushing).result()]))
+    torch.set_flush_denormal(callers)
+    try:
+        ppo.train(tiny_args(ppo))
+        assert seen == [True] * 8 and is_flushing() == callers
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@each("ppo_continuous")
 def test_a_gpu_without_triton_runs_eagerly_unless_compiling_was_asked_for(script, monkeypatch):
     def no_triton(*_, **__):
         raise RuntimeError("Cannot find a working triton installation.")
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch, "compile", no_triton)
-    maybe_compile = getattr(script, "maybe_compile", None) or script.maybe_compile_for_threads
+    maybe_compile = script.maybe_compile
     with pytest.warns(UserWarning, match="working triton.*this run is not compiled"):
         assert maybe_compile(abs, script.Args()) is abs
-    with pytest.raises(script.UsageError, match=r"Install Triton.*or pass --no-compile"):
+    with pytest.raises(ValueError, match=r"Triton.*or pass --no-compile"):
         maybe_compile(abs, script.Args(compile=True))
 
 

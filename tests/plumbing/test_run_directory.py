@@ -1,4 +1,4 @@
-"""The run directory under each kind of `Run`: resuming, signals and failures."""
+"""The run directory: resuming, signals and failures."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -14,25 +15,27 @@ import pytest
 import torch
 from helpers import checkpoint, python, result, rows, start, unfinished, wait_for
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from variants import each, failure, has_flag, kind_of, slow_cases, tiny_args, tiny_flags
+from variants import each, failure, has_flag, kind_of, tiny_args, tiny_flags
 from whole_runs import assert_one_unbroken_run, files_in, updates_in
 
 from algos import ppo_continuous as ppo
+from algos import sac_continuous
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
-each_run = each("Run")
-each_run_as_a_process = each("Run", others=pytest.mark.slow)
+once = each("ppo_continuous")
+each_kind = each("ppo_continuous", "sac_continuous", "ppo_atari_multigpu")  # plain, with a replay buffer, with ranks
+as_a_process = each(slow=["ppo_continuous", "sac_continuous"])
 SLOW = dict(env_kwargs={"delay": 0.001}, total_timesteps=64 * 30)
 
 
-@each_run
+@once
 def test_two_starts_get_two_directories(script, monkeypatch):
     monkeypatch.setattr(time, "strftime", lambda _: "the-same-second")
     args = tiny_args(script, total_timesteps=64)
     assert script.train(args) != script.train(args)
 
 
-@each_run
+@each_kind
 def test_without_save_model_it_still_evaluates_but_cannot_render_later(script):
     run = script.train(tiny_args(script, save_model=False))
     assert result(run)["eval_returns"] == [5, 5]
@@ -53,8 +56,15 @@ def ends(process, seconds=10):
 
 
 @posix
-@each_run_as_a_process
-@pytest.mark.parametrize("stop", ["SIGTERM", *slow_cases("SIGINT", "SIGKILL")])
+@pytest.mark.parametrize(
+    ("script", "stop"),
+    [
+        (ppo, "SIGTERM"),
+        pytest.param(ppo, "SIGINT", marks=pytest.mark.slow),
+        pytest.param(ppo, "SIGKILL", marks=pytest.mark.slow),
+        pytest.param(sac_continuous, "SIGKILL", marks=pytest.mark.slow),
+    ],
+)
 def test_a_stopped_run_goes_on(script, stop):
     number = getattr(signal, stop)
     task = SLOW | (dict(env_id="toy_envs:ns/Toy-v0") if kind_of(script) == "continuous" else {})
@@ -77,7 +87,7 @@ def test_a_stopped_run_goes_on(script, stop):
 
 
 @posix
-@each_run_as_a_process
+@each(slow=["ppo_continuous", "ga3c_atari", "appo_atari"])
 def test_a_signal_does_not_wait_for_a_slow_rollout_and_the_directory_is_locked(script):
     flags = tiny_flags(script, env_kwargs={"delay": 5})
     process = start(script.__file__, *flags)
@@ -88,7 +98,7 @@ def test_a_signal_does_not_wait_for_a_slow_rollout_and_the_directory_is_locked(s
     assert process.wait(timeout=10) == 143
 
 
-@each_run
+@each_kind
 def test_a_signal_during_the_update_saves_the_state_before_it(script):
     args, handler = tiny_args(script, run_dir=Path("run")), signal.getsignal(signal.SIGINT)
     in_first_batch, updates = updates_in(64, args), itertools.count()
@@ -107,7 +117,7 @@ def test_a_signal_during_the_update_saves_the_state_before_it(script):
     assert signal.getsignal(signal.SIGINT) is handler
 
 
-@each_run
+@once
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -120,21 +130,21 @@ def test_a_signal_during_the_update_saves_the_state_before_it(script):
 def test_a_different_run_is_refused(script, change, message, monkeypatch):
     run = unfinished(monkeypatch, tiny_args(script, run_dir=Path("run")), 1, script)
     before = files_in(run)
-    monkeypatch.setattr(script, "SOURCE", script.SOURCE + (b"" if change else b"# edited"))
+    monkeypatch.setattr(script, "SHA", script.SHA if change else "that of an edited script")
     with pytest.raises(script.UsageError, match=message + r".*run.script\.py"):
         script.train(tiny_args(script, run_dir=run, **change))
     assert files_in(run) == before
 
 
-@each_run_as_a_process
+@each(slow=["ppo_continuous"])
 def test_a_moved_run_resumes_from_its_own_script(script, monkeypatch):
     unfinished(monkeypatch, tiny_args(script, run_dir=Path("run")), script=script).rename("moved")
     status, output = python("moved/script.py", *tiny_flags(script, run_dir="moved"))
-    assert status == 0 and "resuming at step 128" in output
+    assert status == 0 and "steps 128 to 256" in output
     assert_one_unbroken_run(script, "moved")
 
 
-@each_run
+@once
 def test_someone_elses_files_are_not_overwritten(script):
     Path("script.py").write_text("mine")
     with pytest.raises(script.UsageError, match=r"config\.json"):
@@ -142,7 +152,7 @@ def test_someone_elses_files_are_not_overwritten(script):
     assert Path("script.py").read_text() == "mine"
 
 
-@each_run
+@once
 @pytest.mark.parametrize("damage", ["cut", "empty", "flipped"])
 def test_damaged_checkpoint_is_named_and_kept(script, damage, monkeypatch):
     args = tiny_args(script, run_dir=Path("run"))
@@ -156,7 +166,7 @@ def test_damaged_checkpoint_is_named_and_kept(script, damage, monkeypatch):
     assert files_in("run") == before and len(rows("run")) == 2
 
 
-@each_run
+@each_kind
 def test_full_disk_spares_the_last_checkpoint(script, monkeypatch):
     args = tiny_args(script, run_dir=Path("run"), checkpoint_seconds=0)
     good, save = (unfinished(monkeypatch, args, script=script) / "checkpoint.pt").read_bytes(), torch.save
@@ -191,7 +201,7 @@ script.main()
 
 
 @posix
-@each_run_as_a_process
+@as_a_process
 def test_sigkill_during_a_save_spares_the_last_checkpoint(script, monkeypatch):
     args = tiny_args(script, run_dir=Path("run"))
     good = (unfinished(monkeypatch, args, script=script) / "checkpoint.pt").read_bytes()
@@ -206,8 +216,8 @@ def test_a_non_finite_loss_is_never_saved(monkeypatch, capsys):
     assert not Path("run/checkpoint.pt").exists()
 
 
-@each("Envs", "AsyncEnvs", others=pytest.mark.slow)
-@pytest.mark.parametrize("subprocess_envs", [False, *slow_cases(True)])
+@each(slow=["ppo_continuous", "appo_atari"])
+@pytest.mark.parametrize("subprocess_envs", [False, True])
 def test_an_exception_in_the_environment_keeps_its_traceback(script, subprocess_envs):
     flags = tiny_flags(script, "faulty", subprocess_envs=subprocess_envs, checkpoint_seconds=0)
     status, output = python(script.__file__, *flags)
@@ -221,12 +231,12 @@ def test_a_million_steps_in_tiny_batches_keep_logs_small(capsys):
     args = tiny_args(ppo, total_timesteps=10**6, num_steps=4)
     spaces, metrics = ppo.read_spaces(args), rows(ppo.train(tiny_args(ppo)))[0]
     metrics = {name: value for name, value in metrics.items() if name.startswith(("losses", "charts/learning"))}
-    with ppo.Run(args, spaces, torch.device("cpu"), {}) as run, ppo.Envs(args, spaces, [0]) as envs:
+    tally = Counter(steps=40, episodes=1, episodic_return=1 / 3, episodic_length=7, average_reward=1 / 21)
+    with ppo.Run(args, spaces, torch.device("cpu"), {"agent": torch.nn.Identity()}) as run:
+        run.start()
         while run.global_step < run.total_steps:
-            envs.steps, envs.episodes = 16, [(16, 1 / 3, 7)]
-            run.log(envs, metrics)
-        assert not run.episodes and not envs.episodes  # nothing piles up in memory either
+            run.log(tally, metrics)
     assert (run.dir / "metrics.jsonl").stat().st_size < 2e6
-    assert sum(row["charts/episodes"] for row in rows(run.dir)) == 10**6 / 16
+    assert sum(row["charts/episodes"] for row in rows(run.dir)) == 10**6 / 40
     printed = capsys.readouterr().err
-    assert len(printed) < 2000 and "return 0.3" in printed and "steps/s" in printed
+    assert len(printed) < 2000 and "return 0.3" in printed

@@ -1,5 +1,6 @@
 """What reaches the W&B service: the real client against the mock server of wandb_server.py."""
 
+import json
 import os
 import subprocess
 import sysconfig
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import wandb
-from helpers import result, rows, toy_args, unfinished
+from helpers import config, result, rows, toy_args, toy_flags, unfinished
 from variants import slow_cases
 from wandb_server import DEFAULT_ENTITY, WandbServer
 
@@ -41,7 +42,7 @@ def tracked(run_dir="run", **overrides):
 
 def stored(server, run_dir="run"):
     """The server's one run with the id in config.json."""
-    [run] = (run for run in server.runs.values() if run.id == ppo.load_config(Path(run_dir))["wandb_id"])
+    [run] = (run for run in server.runs.values() if run.id == config(run_dir)["wandb_id"])
     return run
 
 
@@ -163,6 +164,19 @@ def test_the_callers_run_in_a_wandb_sweep_is_left_alone(server, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_sweep_that_runs_the_script_gets_the_log_in_its_trial(server, monkeypatch):
+    """An agent gives a trial's values in a file and as flags, where a dict is written as Python writes it."""
+    values = {"gamma": 0.5, "env_kwargs": {"length": 4, "clock": False}}
+    Path("trial.yaml").write_text(json.dumps({name: {"value": value} for name, value in values.items()}))
+    variables = dict(SWEEP_ID="sweep", RUN_ID="trial", PROJECT="outer", SWEEP_PARAM_PATH=os.path.abspath("trial.yaml"))
+    set_variables(monkeypatch, {f"WANDB_{name}": value for name, value in variables.items()})
+    ppo.train(ppo.parse_args([*toy_flags(track=True), *(f"--{name}={value}" for name, value in values.items())]))
+    [run] = server.runs.values()
+    assert (run.id, run.project, run.config["env_kwargs"]) == ("trial", "outer", values["env_kwargs"])
+    assert [row["global_step"] for row in run.history] == [64, 128, 192, 256, 256] and run.summary["eval_return"] == 4
+
+
+@pytest.mark.slow
 def test_beside_the_callers_offline_run_it_logs_offline(server, monkeypatch, capsys, tmp_path):
     monkeypatch.delenv("WANDB_API_KEY")
     with wandb.init(mode="offline"):
@@ -208,13 +222,12 @@ def test_rows_arrive_even_if_the_source_cannot_be_staged(server, monkeypatch):
 
 
 @pytest.mark.slow
-def test_after_a_failure_to_log_the_run_is_still_closed(server, monkeypatch, capsys):
+def test_after_a_failure_to_log_the_run_is_still_closed(server, monkeypatch):
     """Or it would keep its id, and a resume in this process could not log."""
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="W&B failed"):
         patch.setattr(wandb.Run, "log", lambda *_, **__: 1 / 0)
         unfinished(monkeypatch, tracked())
     ppo.train(tracked())
-    assert capsys.readouterr().err.count("W&B failed") == 1
     assert [row["global_step"] for row in stored(server).history] == [192, 256, 256]
 
 
@@ -237,10 +250,10 @@ def test_a_server_that_goes_away_neither_ends_nor_hangs_training(server, monkeyp
 
 
 @pytest.mark.slow
-def test_a_server_that_is_away_at_the_start_does_not_end_training(server, monkeypatch, capsys):
+def test_a_server_that_is_away_at_the_start_does_not_end_training(server, monkeypatch):
     server.answering = False
     set_variables(monkeypatch, {"WANDB_INIT_TIMEOUT": "1", "WANDB_HTTP_TIMEOUT": "1"})
-    assert result(ppo.train(tracked()))["eval_returns"] == [5, 5]
+    with pytest.warns(UserWarning, match="W&B failed"):
+        assert result(ppo.train(tracked()))["eval_returns"] == [5, 5]
     wandb.teardown()
-    assert capsys.readouterr().err.count("W&B failed") == 1
     assert len(rows("run")) == 4 and not server.runs

@@ -44,6 +44,10 @@ def each(*names, slow=()):
     return pytest.mark.parametrize("script", cases)
 
 
+def where(condition):
+    return each(*(name_of(script) for script in SCRIPTS if condition(script)))
+
+
 every_script = each(*NAMES)
 
 
