@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmark.common.run_directories import EPISODES, RETURN
-from benchmark.speed.peers.rl_games import NEVER, make_agent
+from benchmark.speed.peers.rl_games import make_agent
 from benchmark.speed.peers.sb3_envs import sb3_pool
 from benchmark.speed.peers.workload import Workload
 
@@ -32,14 +32,8 @@ ZOO_SETTINGS: dict[str, list[float]] = {  # a column for each of ZOO_TUNED
     "max_grad_norm": [0.8, 0.7, 1, 2],
 }
 ZOO_WIDE_NETWORK = ["HalfCheetah-v4", "Hopper-v4", "Humanoid-v4"]
-ZOO_BUDGETS = {
-    "HalfCheetah-v4": 1_000_000,
-    "Hopper-v4": 1_000_000,
-    "Walker2d-v4": 1_000_000,
-    "Ant-v4": 1_000_000,
-    "Humanoid-v4": 10_000_000,
-}
-TASKS = list(ZOO_BUDGETS)  # rl_games ships a file for each of them too
+TASKS = [*ZOO_TUNED, "Ant-v4"]  # rl_games ships a file for each of them too
+ZOO_BUDGETS = dict.fromkeys(TASKS, 1_000_000) | {"Humanoid-v4": 10_000_000}
 
 
 def log_episodes(work: Workload, envs: Any, method: str, num_envs: int) -> None:
@@ -72,18 +66,10 @@ def rl_games_params(env_id: str) -> dict[str, Any]:
 
 
 def rl_games_published(work: Workload, compiled: bool = False) -> None:
-    args = work.args
-    params = rl_games_params(args.env_id)
+    params = rl_games_params(work.args.env_id)
     config = params["config"]
     batch_size = config["num_actors"] * config["horizon_length"]
-    config.update(
-        env_config=dict(env_name=args.env_id, env_type="gymnasium", num_threads=work.threads, **args.env_kwargs),
-        max_epochs=min(config["max_epochs"], math.ceil(work.steps / batch_size)),
-        train_dir=str(work.out_dir),
-        device=work.device,
-        print_stats=False,
-        save_best_after=NEVER,
-    )
+    config["max_epochs"] = min(config["max_epochs"], math.ceil(work.steps / batch_size))
     agent = make_agent(work, params, compiled)
     log_episodes(work, agent.vec_env, "step", config["num_actors"])
     agent.train()

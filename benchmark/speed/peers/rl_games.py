@@ -9,12 +9,19 @@ NEVER = 10**9  # epochs
 
 
 def make_agent(work: Workload, params: dict[str, Any], compiled: bool) -> Any:
-    """What rl_games' runner would train, with the script's seed and threads."""
+    """What rl_games' runner would train, on the script's task, seed and threads, and without printing or saving."""
     import torch
     from rl_games.torch_runner import Runner
 
-    runner = Runner()
-    runner.load({"params": params | dict(seed=work.args.seed, torch_threads=work.threads)})
+    args, runner = work.args, Runner()
+    params["config"].update(
+        env_config=dict(env_name=args.env_id, env_type="gymnasium", num_threads=work.threads, **args.env_kwargs),
+        train_dir=str(work.out_dir),
+        device=work.device,
+        print_stats=False,
+        save_best_after=NEVER,
+    )
+    runner.load({"params": params | dict(seed=args.seed, torch_threads=work.threads)})
     agent = runner.algo_factory.create(runner.algo_name, base_name="run", params=runner.params)
     if compiled:
         agent.model = torch.compile(agent.model)  # as its runner does by default
@@ -43,14 +50,9 @@ def rl_games(work: Workload, compiled: bool = False) -> None:
     mlp = dict(units=[actor_width], activation="tanh", initializer={"name": "default"})
     config = dict(
         name="speed",
-        train_dir=str(work.out_dir),
         env_name="envpool",
-        env_config=dict(env_name=args.env_id, env_type="gymnasium", num_threads=work.threads, **args.env_kwargs),
-        device=work.device,
         torch_compile=compiled,
         mixed_precision=False,
-        print_stats=False,
-        save_best_after=NEVER,
         max_epochs=math.ceil(work.steps / work.batch_size),
         num_actors=args.num_envs,
         horizon_length=work.num_steps,

@@ -3,23 +3,9 @@
 from typing import Any
 
 import numpy as np
+import optree
 
 from benchmark.speed.peers.workload import Workload
-
-
-def copy_row(obs: Any, index: np.integer) -> Any:
-    """Observations are an array, or a dict of arrays."""
-    if isinstance(obs, dict):
-        return {key: array[index].copy() for key, array in obs.items()}
-    return obs[index].copy()
-
-
-def set_rows(obs: Any, ids: np.ndarray, rows: Any) -> None:
-    if isinstance(obs, dict):
-        for key, array in obs.items():
-            array[ids] = rows[key]
-    else:
-        obs[ids] = rows
 
 
 def sb3_pool(pool: Any) -> Any:
@@ -41,9 +27,11 @@ def sb3_pool(pool: Any) -> Any:
             ids = np.flatnonzero(done)
             if len(ids):
                 for i in ids:
-                    infos[i] = {"terminal_observation": copy_row(obs, i), "TimeLimit.truncated": truncated[i]}
+                    last_obs = optree.tree_map(lambda rows, i=i: rows[i].copy(), obs)
+                    infos[i] = {"terminal_observation": last_obs, "TimeLimit.truncated": truncated[i]}
                 first_obs, *_ = pool.step(self.actions[ids], ids)  # envpool resets in the step after the last
-                set_rows(obs, ids, first_obs)
+                for rows, first_rows in zip(optree.tree_leaves(obs), optree.tree_leaves(first_obs)):
+                    rows[ids] = first_rows
             return obs, rewards, done, infos
 
         def get_attr(self, *_: Any, **__: Any) -> list[Any]:

@@ -65,12 +65,8 @@ class Workload:
         self.started_at = time.perf_counter()
 
     def log(self, step: int) -> None:
-        times = {
-            "time/simulator": self.seconds["simulator"],
-            "time/update": self.seconds["update"],
-            "time/inference": max(0, self.seconds["rollout"] - self.seconds["simulator"]),
-        }
-        self.write_row(step, times)
+        times = {f"time/{part}": self.seconds[part] for part in ("simulator", "update")}
+        self.write_row(step, times | {"time/inference": max(0, self.seconds["rollout"] - self.seconds["simulator"])})
 
     def write_row(self, step: int, metrics: dict[str, float]) -> None:
         row = {"global_step": step, "wall_time": time.perf_counter() - self.started_at, **metrics}
