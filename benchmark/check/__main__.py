@@ -15,6 +15,7 @@ from benchmark.common.cli import FAILED, MAX_SEED, MAX_WORKERS, ToolError, parse
 from benchmark.common.commands import Command
 from benchmark.common.machine import count_cores
 from benchmark.common.processes import exiting_on_signals, stop_all
+from benchmark.common.scripts import read_source
 
 OWN_FLAGS = ("--env-id", "--env-kwargs", "--seed", "--run-dir", "--total-timesteps")
 
@@ -82,9 +83,7 @@ def main(argv: list[str]) -> int:
     args, script_flags = parse_flags_and_rest(Flags, argv, "check")
     if args.only == [] or {*(args.only or [])} - {*PROBES}:
         raise ToolError(f"--only takes some of these probes: {', '.join(PROBES)}.")
-    if not args.script.is_file():
-        raise ToolError(f"there is no script at {args.script}. Check the path.")
-    command = Command([sys.executable], args.script.absolute(), args.script.read_bytes(), script_flags)
+    command = Command([sys.executable], args.script.absolute(), read_source(args.script), script_flags)
     if taken := [flag for flag in OWN_FLAGS if command.mentions(flag)]:
         raise ToolError(f"each probe sets {taken[0]} itself. Remove it, and see --help for --seed and --patience.")
     if args.out_dir and args.out_dir.exists() and any(args.out_dir.iterdir()):

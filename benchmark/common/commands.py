@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmark.common.cli import ToolError
 from benchmark.common.files import write_whole
 from benchmark.common.processes import python_path
-from benchmark.common.scripts import PPO_SCRIPTS
+from benchmark.common.scripts import PPO_SCRIPTS, read_source
 
 # The script's flags that the runner sets itself, and what to give the runner instead.
 SET_PER_RUN = {"--env-id": "--env-ids", "--seed": "--start-seed and --num-seeds", "--run-dir": "--out-dir"}
@@ -74,9 +74,7 @@ def find_module(name: str) -> str:
 
 
 def make_command(launcher: list[str], script: Path, flags: list[str]) -> Command:
-    if not script.is_file():
-        raise ToolError(f"there is no script at {script}. Check the path in --command.")
-    command = Command(launcher, script.absolute(), script.read_bytes(), flags)
+    command = Command(launcher, script.absolute(), read_source(script, "Check the path in --command."), flags)
     for flag, instead in SET_PER_RUN.items():
         if command.mentions(flag):
             raise ToolError(f"the runner sets {flag} for each run. Remove it, and give the runner {instead}.")

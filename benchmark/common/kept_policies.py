@@ -51,9 +51,12 @@ def best_row(rows: list[dict[str, Any]]) -> dict[str, Any]:
     return max(rows, key=lambda row: (row[EVAL_RETURN], row["global_step"]))
 
 
-def pick_policy(run_dir: Path, checkpoint: str | None) -> Path:
-    """What to give a script's `load_policy` or `evaluate` for --checkpoint: `best`, a step, or None for the latest."""
+def pick_policy(run_dir: Path, checkpoint: str | None, will_wait: bool = False) -> Path:
+    """What to give `load_policy` for `best`, a step, or None: the latest, which must exist unless we `will_wait`."""
     if checkpoint is None:
+        if not will_wait and not (run_dir / "checkpoint.pt").exists():
+            advice = "Pass the directory of one run that has saved, or wait for its first save."
+            raise ToolError(f"there is no checkpoint.pt in {run_dir}. {advice}")
         return run_dir
     policies, best = kept_policies(run_dir), run_dir / KEPT_FOLDER / BEST
     if checkpoint == "best" and best.exists() and not (run_dir / KEPT_SCORES).exists():

@@ -7,11 +7,10 @@ import math
 import os
 import statistics
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, FiniteFloat
+from pydantic import BaseModel, Field, FiniteFloat
 
 from benchmark.common.cli import ToolError
 
@@ -138,16 +137,19 @@ class Experiment(NamedTuple):
     digest: str  # of the settings and the source
 
 
-@dataclass
-class FinishedRun:
+class FinishedRun(BaseModel):
     dir: Path
     config: dict[str, Any]
     source: str  # a digest of script.py
-    steps: int
-    wall_time: float
-    train_return: float | None
-    eval_return: float | None
+    steps: int = Field(alias="global_step")  # this and the rest are from result.json
+    wall_time: FiniteFloat
+    train_return: FiniteFloat | None
+    eval_returns: list[FiniteFloat]
     stopped_early: bool = False  # it reached its target, after `steps`
+
+    @property
+    def eval_return(self) -> float | None:
+        return statistics.fmean(self.eval_returns) if self.eval_returns else None
 
     @property
     def args(self) -> dict[str, Any]:
@@ -205,16 +207,6 @@ def check_log_is_whole(run_dir: Path, steps: int) -> None:
         raise UnusableRunError(f"metrics.jsonl is damaged: it stops at step {last:,} of {steps:,}")
 
 
-class Result(BaseModel):
-    """What the tools read of result.json."""
-
-    global_step: int
-    wall_time: FiniteFloat
-    train_return: FiniteFloat | None
-    eval_returns: list[FiniteFloat]
-    stopped_early: bool = False
-
-
 def read_run(run_dir: Path) -> FinishedRun:
     with reading("config.json"):
         config = read_config(run_dir)
@@ -228,19 +220,9 @@ def read_run(run_dir: Path) -> FinishedRun:
     with reading("script.py"):
         source = source_digest((run_dir / "script.py").read_bytes())
     with reading("result.json"):
-        result = Result(**read_result(run_dir))
-    check_log_is_whole(run_dir, result.global_step)
-    eval_return = statistics.fmean(result.eval_returns) if result.eval_returns else None
-    return FinishedRun(
-        run_dir,
-        config,
-        source,
-        result.global_step,
-        result.wall_time,
-        result.train_return,
-        eval_return,
-        result.stopped_early,
-    )
+        run = FinishedRun(**read_result(run_dir) | {"dir": run_dir, "config": config, "source": source})
+    check_log_is_whole(run_dir, run.steps)
+    return run
 
 
 def find_run_dirs(roots: Iterable[Path]) -> list[Path]:

@@ -44,12 +44,16 @@ def script_of(run_dir: Path) -> Path:
     return (own.is_file() and successor(hashlib.sha256(own.read_bytes()).hexdigest())) or own
 
 
+def read_source(script: Path, advice: str = "Check the path.") -> bytes:
+    if not script.is_file():
+        raise ToolError(f"there is no script at {script}. {advice}")
+    return script.read_bytes()
+
+
 def load_script(path: Path) -> types.ModuleType:
     """Execute a script as a module, leaving no __pycache__ beside it."""
-    if not path.is_file():
-        raise ToolError(f"there is no script at {path}. Check the path.")
     module = types.ModuleType(f"script_{uuid.uuid4().hex}")
     module.__file__ = str(path.resolve())
     sys.modules[module.__name__] = module  # dataclasses look their module up there
-    exec(compile(path.read_bytes(), module.__file__, "exec"), module.__dict__)
+    exec(compile(read_source(path), module.__file__, "exec"), module.__dict__)
     return module

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-import tyro
+from tyro.conf import Positional
 
 from benchmark.common.cli import MAX_SEED, ToolError, parse_flags, read_with, run_tool, whole
 from benchmark.common.files import write_whole
@@ -27,6 +27,9 @@ def json_object(text: str) -> dict[str, Any]:
         raise ValueError(f"""must be a JSON object such as '{{"g": 9.8}}', not {text}""") from None
 
 
+Json = Annotated[dict[str, Any] | None, read_with(json_object, "JSON")]
+
+
 @dataclass
 class Flags:
     """Evaluate a run's checkpoint, finished or not. This executes the run directory's script.py.
@@ -38,24 +41,15 @@ class Flags:
     python -m benchmark.evaluate RUN_DIR_OR_SWEEP --all
     """
 
-    run_dir: tyro.conf.Positional[Path]
-    """with --all, also a folder that holds runs at any depth"""
-    episodes: Annotated[int, whole(1, 1_000_000)] = 10
-    """how many"""
-    seed: Annotated[int | None, whole(0, MAX_SEED)] = None
-    """for the environments and the sampling; if unset, the run's, or with --all 1000000"""
-    env_kwargs: Annotated[dict[str, Any] | None, read_with(json_object, "JSON")] = None
-    """laid over the run's own --env-kwargs and --eval-env-kwargs"""
-    video: Path | None = None
-    """record the first episode, as .mp4 or .gif"""
-    deterministic: bool = True
-    """take the most likely action; False samples"""
-    watch: bool = False
-    """play in real time in a window, and score each new checkpoint, until the run finishes"""
-    all: bool = False
-    """score every policy that --keep-every kept, and choose the best"""
-    checkpoint: Annotated[str | None, read_with(str, "best|STEP")] = None
-    """evaluate this kept policy, in place of the latest checkpoint"""
+    run_dir: Positional[Path]  # with --all, also a folder that holds runs at any depth
+    episodes: Annotated[int, whole(1, 1_000_000)] = 10  # how many
+    seed: Annotated[int | None, whole(0, MAX_SEED)] = None  # of the episodes; if unset the run's, or with --all 1000000
+    env_kwargs: Json = None  # laid over the run's own --env-kwargs and --eval-env-kwargs
+    video: Path | None = None  # record the first episode, as .mp4 or .gif
+    deterministic: bool = True  # take the most likely action; False samples
+    watch: bool = False  # play in real time in a window, and score each new checkpoint, until the run finishes
+    all: bool = False  # score every policy that --keep-every kept, and choose the best
+    checkpoint: Annotated[str | None, read_with(str, "best|STEP")] = None  # a kept policy, in place of the latest
 
 
 def seed_for_best(run_dir: Path, given: int | None) -> int | None:
@@ -81,13 +75,9 @@ def main(argv: list[str]) -> int:
     if flags.all:
         evaluate_all(run_dir, settings)
         return 0
-    policy = pick_policy(run_dir, flags.checkpoint)
+    policy = pick_policy(run_dir, flags.checkpoint, will_wait=flags.watch and not (run_dir / "result.json").exists())
     if flags.checkpoint == "best":
         settings = settings._replace(seed=seed_for_best(run_dir, flags.seed))
-    is_live = flags.watch and not (run_dir / "result.json").exists()
-    if policy == run_dir and not is_live and not (run_dir / "checkpoint.pt").exists():
-        advice = "Pass the directory of one run that has saved, or wait for its first save."
-        raise ToolError(f"there is no checkpoint.pt in {run_dir}. {advice}")
 
     def score(script: Any, path: Path) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as scratch:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import tyro
+from tyro.conf import Positional, arg
 
 from benchmark.common.cli import ToolError, parse_flags, run_tool
 from benchmark.common.files import write_whole
@@ -26,12 +26,9 @@ class Flags:
     python -m benchmark.export RUN_DIR --out policy.onnx --checkpoint best
     """
 
-    run_dir: tyro.conf.Positional[Path]
-    """the directory of one run"""
-    out: Path
-    """the .onnx file to write"""
-    checkpoint: Annotated[str | None, tyro.conf.arg(metavar="best|STEP")] = None
-    """a policy that --keep-every or --eval-every kept; if unset, the run's latest"""
+    run_dir: Positional[Path]  # the directory of one run
+    out: Path  # the .onnx file to write
+    checkpoint: Annotated[str | None, arg(metavar="best|STEP")] = None  # a kept policy; if unset, the run's latest
 
 
 def export(script_path: Path, saved: Path) -> tuple[bytes, str]:
@@ -72,11 +69,6 @@ def main(argv: list[str]) -> int:
     if missing := [name for name in PACKAGES if not importlib.util.find_spec(name)]:
         raise ToolError(f"exporting needs {', '.join(missing)}. {INSTALL}")
     saved = pick_policy(args.run_dir, args.checkpoint)
-    if args.checkpoint is None and not (args.run_dir / "checkpoint.pt").exists():
-        raise ToolError(
-            f"there is no checkpoint.pt in {args.run_dir}. Pass the directory of one run that has saved, "
-            "or wait for its first save."
-        )
     model, description = export(script_of(args.run_dir), saved.absolute())
     write_whole(args.out, model)
     print(description)

@@ -77,10 +77,8 @@ def build_model(script: ModuleType, policy: nn.Module, recording: Recording) -> 
         raise ToolError(explain(error, script)) from error
     assert program is not None
     model = program.model
-    for value, name in [
-        *zip(model.graph.inputs, examples),
-        *zip(model.graph.outputs, [*recording.actions, NEXT_MEMORY]),
-    ]:
+    outputs = [*recording.actions, NEXT_MEMORY]
+    for value, name in [*zip(model.graph.inputs, examples), *zip(model.graph.outputs, outputs)]:
         assert value.shape is not None
         value.name, value.shape = name, ir.Shape(["batch", *value.shape[1:]])
     NameFixPass()(model)  # a key may be the name of a value inside

@@ -2,7 +2,6 @@
 
 import re
 
-from benchmark.report.references import Reference
 from benchmark.report.scores import Score
 
 SOURCE = "google-deepmind/dqn_zoo"
@@ -85,7 +84,3 @@ def atari_game(score: Score) -> str | None:
     changed = {name for flag in ("env_kwargs", "eval_env_kwargs") for name in score.run.args.get(flag) or {}}
     changed.update(score.evaluation.env_kwargs if score.evaluation else {})
     return match[1] if match and match[1] in RANDOM_AND_HUMAN and changed <= SAME_GAME_KWARGS else None
-
-
-def human_reference(game: str) -> Reference:
-    return Reference(*RANDOM_AND_HUMAN[game])

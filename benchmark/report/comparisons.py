@@ -6,7 +6,7 @@ from collections import defaultdict
 
 from benchmark.common.run_directories import RETURN
 from benchmark.common.tables import MeanAndStd, Number, Table
-from benchmark.report.atari import SOURCE, atari_game, human_reference
+from benchmark.report.atari import RANDOM_AND_HUMAN, SOURCE, atari_game
 from benchmark.report.references import Reference, built_in_reference
 from benchmark.report.scores import Scores, experiments
 from benchmark.report.statistics import (
@@ -44,7 +44,7 @@ def iqm_table(scores: Scores, own_references: dict[str, Reference], use_built_in
         reference = own_references.get(group[0].run.args["env_id"])
         if reference is None and use_built_in:
             game = atari_game(group[0])
-            reference = human_reference(game) if game else built_in_reference(task)
+            reference = Reference(*RANDOM_AND_HUMAN[game]) if game else built_in_reference(task)
         if reference:
             references[task] = reference
     scale = "; ".join(f"{task} {low:g} and {high:g}" for task, (low, high) in references.items())
@@ -79,7 +79,7 @@ def human_normalised_tables(scores: Scores, metric: str) -> tuple[Table, Table]:
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for (task, label), group in scores.items():
         if game := atari_game(group[0]):
-            reference = human_reference(game)
+            reference = Reference(*RANDOM_AND_HUMAN[game])
             columns = [score.value for score in group], [score.run.eval_return for score in group]
             values, finals = (MeanAndStd([x if x is None else reference.normalise(x) for x in xs]) for xs in columns)
             by_game.rows.append([task, label, len(group), *reference, values, finals])

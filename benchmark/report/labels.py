@@ -24,9 +24,8 @@ def default_labels(runs: Iterable[FinishedRun]) -> dict[Experiment, str]:
         weights_differ = len({initial_weights(run.config) for run in group} - {None}) > 1
         for experiment, run in experiments.items():
             marks = [f"{flag}={run.settings[flag]}" for flag in differing if flag in run.settings]
-            marks += [f"source {run.source}"] * sources_differ + [
-                f"weights {initial_weights(run.config)}"
-            ] * weights_differ
+            marks += [f"source {run.source}"] * sources_differ
+            marks += [f"weights {initial_weights(run.config)}"] * weights_differ
             if len(marks) > MAX_MARKS:
                 marks = [experiment.digest]
             labels[experiment] = f"{name} ({', '.join(marks)})" if marks else name
@@ -56,6 +55,5 @@ def label_experiments(
         if owners.setdefault((run.task, label), run.experiment) != run.experiment:
             raise ToolError(f"two experiments would be called {label!r} on {run.task}. Give each a --label of its own.")
     first = [experiment for name in order for experiment in find(name, labels)]
-    return {
-        experiment: labels[experiment] for experiment in [*first, *renamed, *sorted(labels, key=labels.__getitem__)]
-    }
+    ranked = [*first, *renamed, *sorted(labels, key=labels.__getitem__)]
+    return {experiment: labels[experiment] for experiment in ranked}

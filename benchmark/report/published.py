@@ -1,4 +1,4 @@
-"""Other libraries' published scores, and the fixed references that normalise ours."""
+"""Other libraries' published scores."""
 
 import re
 from typing import NamedTuple
@@ -20,17 +20,6 @@ SCORES = {
     TIANSHOU: {"HalfCheetah": 5650, "Hopper": 2483, "Walker2d": 3410, "Ant": 3141, "Swimmer": 65, "Humanoid": 732},
     SB3_ZOO: {"HalfCheetah": 5819, "Hopper": 2410, "Walker2d": 3479, "Ant": 1327, "Swimmer": 282},
     CLEANRL: {"HalfCheetah": 1443, "Hopper": 2383, "Walker2d": 2288, "Humanoid": 716},
-}
-
-# The returns that count as 0 and 1: nothing, and the best of the PPO scores above. Add tasks but change none,
-# or reports made at different times can no longer be compared.
-REFERENCES = {
-    "HalfCheetah": (0.0, 5819.0),
-    "Hopper": (0.0, 2483.0),
-    "Walker2d": (0.0, 3479.0),
-    "Ant": (0.0, 3141.0),
-    "Swimmer": (0.0, 282.0),
-    "Humanoid": (0.0, 732.0),
 }
 
 

@@ -6,9 +6,12 @@ from typing import Annotated, NamedTuple
 from tyro.conf import UseAppendAction, arg
 
 from benchmark.common.cli import ToolError
-from benchmark.report.published import REFERENCES, family
+from benchmark.report.published import family
 
 ReferenceFlag = Annotated[UseAppendAction[list[tuple[str, float, float]]], arg(metavar="ID LOW HIGH")]
+# The returns that count as 1, where nothing counts as 0: the best of the PPO scores in published.py. Add tasks but
+# change none, or reports made at different times can no longer be compared.
+BEST_PUBLISHED = {"HalfCheetah": 5819, "Hopper": 2483, "Walker2d": 3479, "Ant": 3141, "Swimmer": 282, "Humanoid": 732}
 
 
 class Reference(NamedTuple):
@@ -20,8 +23,8 @@ class Reference(NamedTuple):
 
 
 def built_in_reference(task: str) -> Reference | None:
-    bounds = REFERENCES.get(family(task))
-    return Reference(*bounds) if bounds else None
+    best = BEST_PUBLISHED.get(family(task))
+    return Reference(0.0, float(best)) if best else None
 
 
 def parse_references(triples: ReferenceFlag) -> dict[str, Reference]:

@@ -42,9 +42,8 @@ class Gpu:
             if self.tenants and free <= HEADROOM * self.largest:
                 self.limit_to(len(self.tenants))
                 return False
-            self.tenants[id(run)] = Tenant(
-                free, max(latest_progress(run.dir).step, run.args.get("learning_starts") or 0)
-            )
+            cold_until = max(latest_progress(run.dir).step, run.args.get("learning_starts") or 0)
+            self.tenants[id(run)] = Tenant(free, cold_until)
             for tenant in self.tenants.values():
                 tenant.had_company |= len(self.tenants) > 1
             return True

@@ -65,9 +65,6 @@ def confirm(
     print("\n" + table.markdown())
     for status in failed:
         print(f"FAILED {status.run.dir}: {status.error}")
-    print(
-        "To train with the winner:",
-        *dict.fromkeys(command_to_type(run.command, winner) for run in templates),
-        sep="\n  ",
-    )
+    commands = dict.fromkeys(command_to_type(run.command, winner) for run in templates)
+    print("To train with the winner:", *commands, sep="\n  ")
     return FAILED if failed else 0

@@ -48,7 +48,9 @@ def keep(run, step, text):
 
 def test_a_step_picks_its_policy():
     run = write_run("run")
-    assert pick_policy(run, None) == run
+    assert pick_policy(run, None, will_wait=True) == run
+    with pytest.raises(ToolError, match=r"no checkpoint\.pt in run"):
+        pick_policy(run, None)
     with pytest.raises(ToolError, match="trained with --keep-every"):
         pick_policy(run, "1000")
     best = keep(run, "best", 0)
@@ -247,7 +249,7 @@ def test_runs_that_overshoot_each_multiple_a_little_share_every_policy(interval,
     kept = []
     for generator in generators:
         steps = [multiple * interval + generator.randrange(interval) for multiple in range(1, count + 1)]
-        kept.append((FinishedRun(Path(), {"args": {"keep_every": interval}}, "", steps[-1], 1, 0, 0), steps))
+        kept.append((FinishedRun.model_construct(config={"args": {"keep_every": interval}}, steps=steps[-1]), steps))
     assert shared_policies(kept) == [list(range(count))] * len(kept)
 
 
