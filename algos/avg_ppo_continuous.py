@@ -77,6 +77,7 @@ TRAITS = {"objective": "average", "peer": "ppo"}  # for benchmark.check and benc
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 
 
 @dataclass
@@ -88,7 +89,7 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: Size = 32  # environments stepped together
+    num_envs: Size | Derived = None  # environments; if unset, 32, halved until the budget gives 200 batches
     num_steps: PositiveInt = 128  # steps per environment in a batch
     num_minibatches: PositiveInt = 8  # gradient steps per epoch
     update_epochs: PositiveInt = 4  # passes over each batch
@@ -96,6 +97,7 @@ class Args:
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     muon: bool = True  # orthogonalise the steps of the hidden layers; if false, the optimizer is plain Adam
     overlap: bool = True  # play the next batch during the update, and so with the weights from before it
+    stagger: bool = True  # cut the first episodes short, so that the environments do not march in step
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.3  # how far the reward rate and value bias move to each batch's
     nu: ZeroToOne = 0.3  # strength of the average value constraint, which holds the mean value at 0
     continuing: bool = True  # a termination leads on to the next start; if false, to a value of 0, as in the paper
@@ -145,6 +147,10 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
+        if self.num_envs is None:  # but batches below 512 steps are too noisy
+            self.num_envs = 32
+            while self.total_timesteps < 200 * self.batch_size and self.batch_size >= 1024 and self.num_envs > 1:
+                self.num_envs //= 2
         if self.reset_cost is not None and not self.continuing:
             raise UsageError("--reset-cost must be left out with --no-continuing.")
         if self.num_minibatches > self.batch_size:
@@ -447,9 +453,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     """The matrix with all its singular values moved to about 1, by Newton-Schulz iteration."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalise(matrix.T).T  # the same result, from smaller products
-    a, b, c = 3.4445, -4.7750, 2.0315  # each round turns a singular value s into a s + b s^3 + c s^5
     x = matrix / (matrix.norm() + 1e-30)
-    for _ in range(5):
+    # A round turns a singular value s into a s + b s^3 + c s^5. These three take all from 0.01 to 1 within 0.3 of 1.
+    for a, b, c in (7.942, -22.287, 15.824), (3.617, -2.656, 0.513), (2.664, -1.937, 0.43):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)  # a x + (b gram + c gram^2) x
     return x
@@ -470,22 +476,17 @@ class PolicyOptimizer(torch.optim.Adam):
         matrices = [[p for p in net.parameters() if p.ndim == 2 and p.requires_grad] for net in agent.children()]
         self.hidden = [p for layers in matrices for p in layers[:-1] if args.muon]  # all but each output layer
 
-    def by_parameter(self, vector: Tensor) -> dict[Tensor, Tensor]:
-        parts = vector.split([p.numel() for p in self.parameters])
-        return {p: part.view_as(p) for p, part in zip(self.parameters, parts)}
-
     def step(self, closure: None = None) -> Any:
         """Use up the gradients of `loss.backward()`, and return their norm before clipping."""
         grad = torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in self.parameters])
         norm, before, settings = torch.linalg.vector_norm(grad), self.flat.clone(), self.param_groups[0]
         self.flat.grad = grad * (self.max_grad_norm / norm).clamp(max=1)
         super().step()
-        change = self.flat - before
-        change_of, momentum_of = self.by_parameter(change), self.by_parameter(self.state[self.flat]["exp_avg"])
         for p in self.hidden:
+            place = p.shape, p.stride(), p.storage_offset()  # in the one vector
+            direction = orthogonalise(self.state[self.flat]["exp_avg"].as_strided(*place))
             length = 0.2 * settings["lr"] * math.sqrt(max(p.shape))  # about that of an Adam step
-            change_of[p].copy_(-length * orthogonalise(momentum_of[p]))
-        torch.add(before, change, out=self.flat)
+            torch.sub(before.as_strided(*place), direction, alpha=length, out=p.detach())
         self.zero_grad()
         return norm
 
@@ -577,7 +578,9 @@ def estimate(
     but where the deltas are small beside the rewards there is little noise to save, and it keeps its lambda too.
     """
     obs, real = agent.normalise(rollout.obs), rollout.real
-    outputs, next_outputs = agent.critic(obs).squeeze(-1), agent.critic(agent.normalise(rollout.next_obs)).squeeze(-1)
+    outputs = agent.critic(obs.flatten(0, 1)).view_as(real)
+    next_outputs, is_new = outputs.roll(-1, 0), (rollout.next_obs != rollout.obs.roll(-1, 0)).any(-1)
+    next_outputs[is_new] = agent.critic(agent.normalise(rollout.next_obs[is_new])).flatten()  # the rest were in `obs`
     values, next_values = agent.value_norm.inverse(outputs), agent.value_norm.inverse(next_outputs)
     if epoch == 0:
         agent.reward_rate.update(rollout.rewards[real])  # indexing by `real` turns [num_steps, num_envs] into [rows]
@@ -634,16 +637,18 @@ def train(args: Args) -> Path:
         warn_unused(args, ["reset_steps"], "with --reset-cost")
     agent = Agent(args, spaces).to(device)
     optimizer = PolicyOptimizer(agent, args)
-    if not args.overlap:  # with it the other cores simulate, and one thread rounds the same way on any number of them
-        torch.set_num_threads(count_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches))
+    work = len(optimizer.flat) * args.batch_size / args.num_minibatches
+    torch.set_num_threads(count_threads(args, work / 3 if args.overlap else work))  # the simulator needs cores too
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
     state = {"agent": agent, "optimizer": optimizer}
-    with Run(args, spaces, device, state) as run:
+    with Run(args, spaces, device, state, num_envs=args.num_envs) as run:
         if not run.start():
             return run.dir
         with run.open_envs(args) as envs, ThreadPoolExecutor(max_workers=1) as thread:
             first_obs = torch.from_numpy(envs.obs).to(device)
+            if args.stagger and getattr(envs.pool, "can_cut", True):  # or a batch would hold one moment of all episodes
+                envs.cut_at = np.arange(args.num_envs) * envs.pool.config["max_episode_steps"] // args.num_envs
             # 1. Act
             for rollout, tally in play(agent, envs, thread, run, args):
                 progress = run.global_step / run.total_steps

@@ -424,9 +424,9 @@ def orthogonalise(matrix: Tensor) -> Tensor:
     """The matrix with all its singular values moved to about 1, by Newton-Schulz iteration."""
     if len(matrix) > matrix.shape[1]:
         return orthogonalise(matrix.T).T  # the same result, from smaller products
-    a, b, c = 3.4445, -4.7750, 2.0315  # each round turns a singular value s into a s + b s^3 + c s^5
     x = matrix / (matrix.norm() + 1e-30)
-    for _ in range(5):
+    # A round turns a singular value s into a s + b s^3 + c s^5. These three take all from 0.01 to 1 within 0.3 of 1.
+    for a, b, c in (7.942, -22.287, 15.824), (3.617, -2.656, 0.513), (2.664, -1.937, 0.43):
         gram = x @ x.T
         x = x.addmm(gram.addmm(gram, gram, beta=b, alpha=c), x, beta=a)  # a x + (b gram + c gram^2) x
     return x
@@ -450,10 +450,7 @@ class PolicyOptimizer(torch.optim.Adam):
         self.param_groups[0]["actor_scale"] = 0.25 if args.desired_kl else 1.0  # kept here, so that it is saved
         matrices = [[p for p in net.parameters() if p.ndim == 2 and p.requires_grad] for net in agent.children()]
         self.hidden = [p for layers in matrices for p in layers[:-1] if args.muon]  # all but each output layer
-
-    def by_parameter(self, vector: Tensor) -> dict[Tensor, Tensor]:
-        parts = vector.split([p.numel() for p in self.parameters])
-        return {p: part.view_as(p) for p, part in zip(self.parameters, parts)}
+        self.in_actor = torch.cat([p.new_full([p.numel()], p in {*agent.actor.parameters()}) for p in self.parameters])
 
     def step(self, closure: None = None) -> Any:
         """Use up the gradients of `loss.backward()`, and return their norm before clipping."""
@@ -461,14 +458,12 @@ class PolicyOptimizer(torch.optim.Adam):
         norm, before, settings = torch.linalg.vector_norm(grad), self.flat.clone(), self.param_groups[0]
         self.flat.grad = grad * (self.max_grad_norm / norm).clamp(max=1)
         super().step()
-        change = self.flat - before
-        change_of, momentum_of = self.by_parameter(change), self.by_parameter(self.state[self.flat]["exp_avg"])
         for p in self.hidden:
+            place = p.shape, p.stride(), p.storage_offset()  # in the one vector
+            direction = orthogonalise(self.state[self.flat]["exp_avg"].as_strided(*place))
             length = 0.2 * settings["lr"] * math.sqrt(max(p.shape))  # about that of an Adam step
-            change_of[p].copy_(-length * orthogonalise(momentum_of[p]))
-        for p in self.agent.actor.parameters():
-            change_of[p] *= settings["actor_scale"]
-        torch.add(before, change, out=self.flat)
+            torch.sub(before.as_strided(*place), direction, alpha=length, out=p.detach())
+        self.flat.lerp_(before, self.in_actor * (1 - settings["actor_scale"]))
         self.zero_grad()
         return norm
 
@@ -529,7 +524,9 @@ def estimate(agent: Agent, rollout: Rollout, log_probs: Tensor, progress: float,
     noise away, so it keeps the high lambda. The actor needs it only until the critic is good enough to trust.
     """
     obs, real = agent.normalise(rollout.obs), rollout.real
-    outputs, next_outputs = agent.critic(obs).squeeze(-1), agent.critic(agent.normalise(rollout.next_obs)).squeeze(-1)
+    outputs = agent.critic(obs.flatten(0, 1)).view_as(real)
+    next_outputs, is_new = outputs.roll(-1, 0), (rollout.next_obs != rollout.obs.roll(-1, 0)).any(-1)
+    next_outputs[is_new] = agent.critic(agent.normalise(rollout.next_obs[is_new])).flatten()  # the rest were in `obs`
     values, next_values = agent.value_norm.inverse(outputs), agent.value_norm.inverse(next_outputs)
 
     def gae(lam: float) -> Tensor:
@@ -571,8 +568,8 @@ def train(args: Args) -> Path:
     device = set_up_torch(args)
     agent = Agent(args, spaces).to(device)
     optimizer = PolicyOptimizer(agent, args)
-    if not args.overlap:  # with it the other cores simulate, and one thread rounds the same way on any number of them
-        torch.set_num_threads(count_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches))
+    work = len(optimizer.flat) * args.batch_size / args.num_minibatches
+    torch.set_num_threads(count_threads(args, work / 3 if args.overlap else work))  # the simulator needs cores too
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
     state = {"agent": agent, "optimizer": optimizer}

@@ -73,6 +73,7 @@ TRAITS = {"objective": "discounted", "peer": "ppo"}  # for benchmark.check and b
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 
 
 @dataclass
@@ -84,7 +85,7 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 500_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: Size = 32  # environments stepped together
+    num_envs: Size | Derived = None  # environments; if unset, 32, halved until the budget gives 200 batches
     num_steps: PositiveInt = 64  # steps per environment in a batch
     num_minibatches: PositiveInt = 4  # gradient steps per epoch
     update_epochs: PositiveInt = 6  # passes over each batch
@@ -92,7 +93,8 @@ class Args:
     anneal_lr: bool = True  # decay the learning rate linearly to zero, and with it the desired KL
     desired_kl: NonNegative = 0.0  # the actor's rate adapts until a batch moves the policy this far; 0 turns that off
     overlap: bool = True  # play the next batch during the update, and so with the weights from before it
-    gamma: ZeroToOne = 0.995  # discount factor
+    stagger: bool = True  # cut the first episodes short, so that the environments do not march in step
+    gamma: ZeroToOne | Derived = None  # discount factor; if unset, 1 - 5 / the time limit, from 0.95 to 0.995
     gae_lambda: ZeroToOne = 0.96  # 0 trusts the critic, 1 trusts the observed rewards
     lambda_decay: ZeroToOne = 0.4  # share of lambda that the actor's advantages have lost by the end
     estimate_every: PositiveInt = 3  # epochs after which the improved critic estimates the targets again
@@ -131,6 +133,10 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
+        if self.num_envs is None:  # but batches below 512 steps are too noisy
+            self.num_envs = 32
+            while self.total_timesteps < 200 * self.batch_size and self.batch_size >= 1024 and self.num_envs > 1:
+                self.num_envs //= 2
         if self.num_minibatches > self.batch_size:
             raise UsageError(f"--num-minibatches must be at most --num-envs x --num-steps, {self.batch_size}.")
 
@@ -268,9 +274,11 @@ class Spaces:
 
 
 def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, and refuse what this script cannot train."""
+    """Look at one environment, refuse what this script cannot train, and settle the discount."""
     with contextlib.closing(make_pool(args, seeds=[0])) as pool:
         observations, actions = pool.single_observation_space, pool.single_action_space
+        if args.gamma is None:  # it looks a fifth of an episode ahead
+            args.gamma = min(max(1 - 5 / pool.config["max_episode_steps"], 0.95), 0.995)
     entries = list_entries(observations, [])
     has_images = any(entry.is_image for entry in entries)
     if has_images or actions.dtype is None or actions.dtype.kind == "f":
@@ -464,10 +472,7 @@ class PolicyOptimizer(torch.optim.Adam):
         nn.utils.vector_to_parameters(self.flat, self.parameters)  # views of one vector take fewer operations
         super().__init__([self.flat], lr=args.learning_rate, eps=1e-5, fused=True)
         self.param_groups[0]["actor_scale"] = 0.25 if args.desired_kl else 1.0  # kept here, so that it is saved
-
-    def by_parameter(self, vector: Tensor) -> dict[Tensor, Tensor]:
-        parts = vector.split([p.numel() for p in self.parameters])
-        return {p: part.view_as(p) for p, part in zip(self.parameters, parts)}
+        self.in_actor = torch.cat([p.new_full([p.numel()], p in {*agent.actor.parameters()}) for p in self.parameters])
 
     def step(self, closure: None = None) -> Any:
         """Use up the gradients of `loss.backward()`, and return their norm before clipping."""
@@ -475,11 +480,7 @@ class PolicyOptimizer(torch.optim.Adam):
         norm, before, settings = torch.linalg.vector_norm(grad), self.flat.clone(), self.param_groups[0]
         self.flat.grad = grad * (self.max_grad_norm / norm).clamp(max=1)
         super().step()
-        change = self.flat - before
-        change_of = self.by_parameter(change)
-        for p in self.agent.actor.parameters():
-            change_of[p] *= settings["actor_scale"]
-        torch.add(before, change, out=self.flat)
+        self.flat.lerp_(before, self.in_actor * (1 - settings["actor_scale"]))
         self.zero_grad()
         return norm
 
@@ -540,7 +541,9 @@ def estimate(agent: Agent, rollout: Rollout, log_probs: Tensor, progress: float,
     noise away, so it keeps the high lambda. The actor needs it only until the critic is good enough to trust.
     """
     obs, real = agent.normalise(rollout.obs), rollout.real
-    outputs, next_outputs = agent.critic(obs).squeeze(-1), agent.critic(agent.normalise(rollout.next_obs)).squeeze(-1)
+    outputs = agent.critic(obs.flatten(0, 1)).view_as(real)
+    next_outputs, is_new = outputs.roll(-1, 0), (rollout.next_obs != rollout.obs.roll(-1, 0)).any(-1)
+    next_outputs[is_new] = agent.critic(agent.normalise(rollout.next_obs[is_new])).flatten()  # the rest were in `obs`
     values, next_values = agent.value_norm.inverse(outputs), agent.value_norm.inverse(next_outputs)
 
     def gae(lam: float) -> Tensor:
@@ -579,19 +582,22 @@ def update(loss_fn: Callable[[Batch], Any], optimizer: PolicyOptimizer, batch: B
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
+    args, derived = replace(args), ["gamma"] if args.gamma is None else []
     spaces = read_spaces(args)
     device = set_up_torch(args)
     agent = Agent(args, spaces).to(device)
     optimizer = PolicyOptimizer(agent, args)
-    if not args.overlap:  # with it the other cores simulate, and one thread rounds the same way on any number of them
-        torch.set_num_threads(count_threads(args, work=len(optimizer.flat) * args.batch_size // args.num_minibatches))
+    work = len(optimizer.flat) * args.batch_size / args.num_minibatches
+    torch.set_num_threads(count_threads(args, work / 3 if args.overlap else work))  # the simulator needs cores too
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
     state = {"agent": agent, "optimizer": optimizer}
-    with Run(args, spaces, device, state) as run:
+    with Run(args, spaces, device, state, num_envs=args.num_envs, gamma=args.gamma, derived=derived) as run:
         if not run.start():
             return run.dir
         with run.open_envs(args) as envs, ThreadPoolExecutor(max_workers=1) as thread:
+            if args.stagger and getattr(envs.pool, "can_cut", True):  # or a batch would hold one moment of all episodes
+                envs.cut_at = np.arange(args.num_envs) * envs.pool.config["max_episode_steps"] // args.num_envs
             # 1. Act
             for rollout, tally in play(agent, envs, thread, run, args):
                 progress = run.global_step / run.total_steps

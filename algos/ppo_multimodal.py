@@ -76,6 +76,7 @@ TRAITS = {
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
+Derived: Any = None  # stands for a value that follows from the budget or the task
 
 
 @dataclass
@@ -87,14 +88,15 @@ class Args:
     seed: NonNegativeInt = 1  # every source of randomness derives from it
     total_timesteps: PositiveInt = 1_000_000  # steps summed over all environments, rounded up to a whole batch
 
-    num_envs: Size = 16  # environments stepped together
+    num_envs: Size | Derived = None  # environments; if unset, 16, halved until the budget gives 200 batches
     num_steps: PositiveInt = 128  # steps per environment in a batch
     num_minibatches: PositiveInt = 8  # gradient steps per epoch
     update_epochs: PositiveInt = 3  # passes over each batch
     learning_rate: NonNegative = 1e-3  # Adam's step size
     anneal_lr: bool = True  # decay the learning rate linearly to zero
     desired_kl: NonNegative = 0.02  # the rate is lowered while a batch moves the policy further; 0 turns that off
-    gamma: ZeroToOne = 0.996  # discount factor
+    stagger: bool = True  # cut the first episodes short, so that the environments do not march in step
+    gamma: ZeroToOne | Derived = None  # discount factor; if unset, 1 - 4 / the time limit, from 0.95 to 0.996
     gae_lambda: ZeroToOne = 0.95  # 0 trusts the critic, 1 trusts the observed rewards
     norm_adv: bool = True  # standardise the advantages of each batch
     clip_coef: Positive = 0.2  # how far from 1 the probability ratio is rewarded for moving
@@ -139,6 +141,10 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
+        if self.num_envs is None:  # but batches below 512 steps are too noisy
+            self.num_envs = 16
+            while self.total_timesteps < 200 * self.batch_size and self.batch_size >= 1024 and self.num_envs > 1:
+                self.num_envs //= 2
         if self.num_steps % self.bptt_steps:
             raise UsageError(f"--sequence-length must divide --num-steps, {self.num_steps}, not be {self.bptt_steps}.")
         if self.num_minibatches > (most := self.batch_size // self.bptt_steps):
@@ -221,6 +227,7 @@ def find_sides(shape: Sequence[int]) -> tuple[int, int]:
 
 
 MAX_BOARD_SIDE = 19  # a larger grid is an image, which strided convolutions shrink
+PIXEL_HORIZON = 100_000  # steps over which the statistics of uint8 pixels forget
 
 
 @dataclass
@@ -234,8 +241,7 @@ class Layout:
     shrink: int = 1  # the factor by which an image's sides are divided
 
     def __str__(self) -> str:
-        encoder = "standardised" if self.kind == "vector" else "convolutions"
-        return f"{self.kind} of {' x '.join(map(str, self.shape))} {self.dtype}: {encoder}"
+        return f"{self.kind} of {' x '.join(map(str, self.shape))} {self.dtype}"
 
 
 def choose_layout(entry: Entry, dtype: np.dtype, frame_size: int) -> Layout:
@@ -370,9 +376,11 @@ class Spaces:
 
 
 def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, and refuse what this script cannot train."""
+    """Look at one environment, refuse what this script cannot train, and settle the discount."""
     with contextlib.closing(make_pool(args, seeds=[0])) as pool:
         observations, actions = pool.single_observation_space, pool.single_action_space
+        if args.gamma is None:  # it looks a quarter of an episode ahead
+            args.gamma = min(max(1 - 4 / pool.config["max_episode_steps"], 0.95), 0.996)
     entries = list_entries(observations, [])
     hidden = [x for x in entries if any(f"{x.name}.".startswith(f"{name}.") for name in args.critic_only)]
     if hidden == entries:
@@ -517,9 +525,6 @@ def choose_convolutions(side: int) -> list[tuple[int, int, int]]:
     return [(16, 6, 3)] + halvings * [(32, 3, 2)]
 
 
-PIXEL_HORIZON = 100_000  # steps over which the statistics of uint8 pixels forget
-
-
 class GridEncoder(nn.Module):
     """Convolutions from images or boards, [..., height, width, channels], to features, [..., size].
 
@@ -607,10 +612,8 @@ class Agent(nn.Module):
     def __init__(self, args: Args, spaces: Spaces, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         width, self.num_visible, self.mask_index = args.hidden_size, spaces.num_visible, spaces.mask_index
-        encoders = [
-            VectorEncoder(*layout.shape) if layout.kind == "vector" else GridEncoder(layout, width, dtype)
-            for layout in spaces.layouts
-        ]
+        layouts = spaces.layouts
+        encoders = [VectorEncoder(*x.shape) if x.kind == "vector" else GridEncoder(x, width, dtype) for x in layouts]
         self.encoders: Any = nn.ModuleList(encoders)
         self.value_norm, self.choices = Normaliser(), spaces.choices
         visible = sum(encoder.size for encoder in encoders[: self.num_visible])
@@ -805,10 +808,9 @@ def estimate(agent: Agent, rollout: Rollout, args: Args) -> tuple[list[Tensor], 
     """Turn a rollout into sequences of observations, and their targets, and say how well the critic foresaw those."""
     values = agent.value_norm.inverse(rollout.values)  # [num_steps, num_envs], in units of reward
     next_values = agent.value_norm.inverse(rollout.next_values)
-    advantages = compute_gae(
-        rollout.rewards, values, next_values, rollout.terminated, rollout.done, args.gamma, args.gae_lambda
-    )
-    returns, real = advantages + values, rollout.real
+    rewards, terminated, real = rollout.rewards, rollout.terminated, rollout.real
+    advantages = compute_gae(rewards, values, next_values, terminated, rollout.done, args.gamma, args.gae_lambda)
+    returns = advantages + values
     agent.value_norm.update(returns[real])
     if args.norm_adv:
         # When a task is solved, or all agents are stuck, advantages are noise that must not be blown up to full size.
@@ -877,6 +879,7 @@ def warn_of_unused_flags(spaces: Spaces, args: Args) -> None:
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
+    args, derived = replace(args), ["gamma"] if args.gamma is None else []
     spaces = read_spaces(args)
     device = set_up_torch(args)
     dtype = choose_dtype(args, device)
@@ -888,12 +891,14 @@ def train(args: Args) -> Path:
 
     encoders = {entry.name: str(layout) for entry, layout in zip(spaces.entries, spaces.layouts)}
     precision = str(dtype) if any(layout.kind != "vector" for layout in spaces.layouts) else None
-    state = {"agent": agent, "optimizer": optimizer}
-    with Run(args, spaces, device, state, encoders=encoders, precision=precision) as run:
+    facts = dict(num_envs=args.num_envs, gamma=args.gamma, derived=derived, encoders=encoders, precision=precision)
+    with Run(args, spaces, device, {"agent": agent, "optimizer": optimizer}, **facts) as run:
         if not run.start():
             return run.dir
         warn_of_unused_flags(spaces, args)
         with run.open_envs(args) as envs:
+            if args.stagger and getattr(envs.pool, "can_cut", True):  # or a batch would hold one moment of all episodes
+                envs.cut_at = np.arange(args.num_envs) * envs.pool.config["max_episode_steps"] // args.num_envs
             # 1. Act
             for rollout in play(act, envs, run, args):
                 progress = run.global_step / run.total_steps

@@ -72,7 +72,6 @@ TRAITS = {"objective": "discounted", "off_policy": True, "peer": "sac"}  # for b
 Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
-Derived: Any = None  # stands for a value that follows from the budget or the task
 BatchSize = Annotated[int, Field(ge=1, le=10**6)]
 Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter one would take for ever
 Entropy = Annotated[float, Field(lt=math.log(2))]  # per dimension; log 2 is that of uniform actions

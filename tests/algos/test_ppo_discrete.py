@@ -83,7 +83,9 @@ def test_advantages_that_are_tiny_beside_the_returns_stay_small(size, expected):
     rollout = ppo.Rollout(
         obs, torch.zeros(1, 2, 1), obs, torch.zeros(1, 2), torch.tensor([[size, -size]]), ended, ended, ended
     )
-    batch = ppo.estimate(agent, rollout, torch.zeros(1, 2), 0, epoch=1, args=DEFAULTS)  # the returns' deviation is 1
+    batch = ppo.estimate(
+        agent, rollout, torch.zeros(1, 2), 0, epoch=1, args=ppo.Args(gamma=1)
+    )  # the returns' deviation is 1
     assert batch.advantages.tolist() == pytest.approx([expected, -expected])
 
 

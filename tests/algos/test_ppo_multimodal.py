@@ -57,8 +57,8 @@ def test_the_start_up_lines_name_the_encoders_and_images_stay_uint8(monkeypatch,
     monkeypatch.setattr(ppo, "estimate", lambda *inputs: stored.append(inputs[1].obs) or estimate(*inputs))
     ppo.train(sampled("senses", total_timesteps=64, critic_only=["board"]))
     output = capsys.readouterr().out
-    assert "'cameras.left': 'image of 30 x 25 x 3 uint8: convolutions'" in output
-    assert "'joints': 'vector of 3 float32: standardised'" in output
+    assert "'cameras.left': 'image of 30 x 25 x 3 uint8'" in output
+    assert "'joints': 'vector of 3 float32'" in output
     assert [x.dtype == torch.uint8 for x in stored[0]] == [False, True, False, False, False]
 
 

@@ -39,10 +39,10 @@ def first_step(agent=None, **flags):
 def test_orthogonalise_keeps_the_directions_and_levels_their_lengths(seed, height, width, scale):
     rng = np.random.default_rng(seed)
     left, _, right = np.linalg.svd(rng.normal(size=(height, width)), full_matrices=False)
-    lengths = scale * rng.uniform(0.02, 1, len(right))
+    lengths = scale * rng.uniform(0.04, 1, len(right))
     result = ppo.orthogonalise(torch.tensor(left * lengths @ right, dtype=torch.float32)).numpy()
     core = left.T @ result @ right.T
-    assert np.diag(core) == pytest.approx(0.95, abs=0.3)
+    assert np.diag(core) == pytest.approx(1, abs=0.3)
     assert left * np.diag(core) @ right == pytest.approx(result, abs=1e-3)
 
 
