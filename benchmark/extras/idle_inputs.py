@@ -32,6 +32,8 @@ def first_layers(module: Any, action_size: int) -> Iterator[tuple[Tensor, Tensor
     """Each weight that reads the module's inputs, along its axis 1, and which of those are idle."""
     idle = find_idle(module)
     networks = {name: x for name, x in module.named_children() if name != "encoders" and [*x.parameters()]}
+    for name in [name for name, x in networks.items() if isinstance(x, nn.ModuleList)]:  # of whole networks
+        networks |= {f"{name}.{index}": x for index, x in enumerate(networks.pop(name))}
     for index, (name, network) in enumerate(networks.items() if idle.any() else ()):
         weight = next((x for x in network.parameters() if x.ndim > 1), None)
         is_head = index > 0 and not [*network.children()] and not isinstance(network, nn.RNNCellBase)

@@ -21,7 +21,7 @@ def test_policies_are_kept_after_each_multiple_and_at_the_end(script):
     run = script.train(tiny_args(script, total_timesteps=320, keep_every=100))
     assert kept(run) == [128, 256, 320]
     last, whole = torch.load(run / "checkpoints/320.pt", weights_only=True), checkpoint(run)
-    assert last.keys() - {"target", "average", "reward_unit"} == {"agent", "progress", "spaces"}
+    assert last.keys() - {"target", "average", "reward_unit", "scale"} == {"agent", "progress", "spaces"}
     assert last["progress"]["global_step"] == 320 and last["spaces"] == whole["spaces"]
     torch.testing.assert_close(last["agent"], whole["agent"], rtol=0, atol=0)
     (run / "checkpoint.pt").unlink()

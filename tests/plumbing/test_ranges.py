@@ -19,7 +19,9 @@ TINY, HUGE = 1e-9, 10**4
 RULES = {
     "at least 0": Bounds([0, HUGE], [-TINY, -1]),
     "at least 1": Bounds([1], [0, -1]),
+    "at least 2": Bounds([2], [1, 0]),
     "above 0": Bounds([TINY, HUGE], [0, -1]),
+    "at least 0.001": Bounds([0.001, HUGE], [TINY, 0]),
     "from 0 to 1": Bounds([0, 1], [-TINY, 1 + TINY]),
     "from 1 to 8": Bounds([1, 8], [0, 9]),
     "above 0 and at most 1": Bounds([TINY, 1], [0, 1 + TINY]),
@@ -33,14 +35,16 @@ FLAGS = {
     "at least 1": """total_timesteps num_envs num_threads num_steps num_minibatches update_epochs estimate_every
         critic_steps hidden_size queue_size buffer_size batch_size min_batch_size n_step pixel_horizon num_agents
         sequence_length memory_size""",
-    "above 0": """max_grad_norm init_noise clip_coef rho_clip c_clip target_kl train_frequency policy_frequency
+    "above 0": """max_grad_norm init_noise clip_coef rho_clip c_clip target_kl policy_frequency
         target_network_frequency adjust_seconds alpha""",
     "from 0 to 1": "gamma gae_lambda lambda_decay nu tau priority_alpha priority_beta epsilon log_epsilon",
+    "at least 0.001": "train_frequency",
     "from 1 to 8": "num_predictors num_trainers",
     "below log 2": "target_entropy",
     "finite": "reset_cost",
 }
 EXCEPTIONS = {("avg_ppo_continuous", "alpha"): "above 0 and at most 1", ("ppo_multimodal", "memory_size"): None}
+EXCEPTIONS |= {("flash_sac_continuous", "batch_size"): "at least 2"}
 
 
 def numeric_flags(script):

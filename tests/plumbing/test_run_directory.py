@@ -100,6 +100,7 @@ def test_a_signal_does_not_wait_for_a_slow_rollout_and_the_directory_is_locked(s
 
 @each_kind
 def test_a_signal_during_the_update_saves_the_state_before_it(script):
+    torch.optim.Adam([torch.zeros(1)])  # torch adds the hooks to a class's `step` only once it has an instance
     args, handler = tiny_args(script, run_dir=Path("run")), signal.getsignal(signal.SIGINT)
     in_first_batch, updates = updates_in(64, args), itertools.count()
 
@@ -107,7 +108,6 @@ def test_a_signal_during_the_update_saves_the_state_before_it(script):
         if next(updates) == in_first_batch + 2:
             signal.raise_signal(signal.SIGINT)
 
-    torch.optim.Adam([torch.zeros(1)])  # torch adds the hooks to a class's `step` only once it has an instance
     with register_optimizer_step_pre_hook(interrupt), pytest.raises(SystemExit, match="130"):
         script.train(args)
     saved = checkpoint("run")

@@ -1,9 +1,4 @@
-"""Run one test on many scripts, and give each a tiny run.
-
-    @every_script
-    def test_it_finishes(script):
-        assert result(script.train(tiny_args(script)))["eval_returns"] == [5, 5]
-"""
+"""Run one test on many scripts, with `every_script`, `each` or `where`, and give each a run of `tiny_args`."""
 
 import contextlib
 import functools

@@ -19,10 +19,9 @@ def updates_in(steps, args):
 def learning_rates(batches, args):
     """The rate in each row of the log. An off-policy script logs that of the row's last step."""
     first = args.policy_lr if hasattr(args, "policy_lr") else args.learning_rate
-    if not getattr(args, "anneal_lr", False):
-        return [first] * batches
+    decay = getattr(args, "lr_decay", getattr(args, "anneal_lr", 0))
     offset = BATCH - args.num_envs if hasattr(args, "train_frequency") else 0
-    return [first * (1 - (i * BATCH + offset) / (batches * BATCH)) for i in range(batches)]
+    return [first * (1 - decay * (i * BATCH + offset) / (batches * BATCH)) for i in range(batches)]
 
 
 def assert_one_unbroken_run(script, run, batches=4):
