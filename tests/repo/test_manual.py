@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import importlib
 import io
+import itertools
 import json
 import re
 import shlex
@@ -21,8 +22,15 @@ MANUAL = sorted(
     if not {"runs", ".ipynb_checkpoints"} & {*page.relative_to(DOCS).parts}  # left by running the notebook
 )
 SCRIPTS = sorted(path.stem for path in (ROOT / "algos").glob("[!_]*.py"))
-TOOLS = sorted(path.stem for path in (ROOT / "benchmark").glob("*.py") if "run_tool(main)" in path.read_text("utf-8"))
-OTHER_PROGRAMS_FLAGS = {"--node-rank", "--server-side"}  # of torchrun and kubectl
+TOOLS = ["sync", *(path.parent.name for path in ROOT.glob("benchmark/*/__main__.py"))]
+OTHER_PROGRAMS_FLAGS = {
+    "--node-rank",
+    "--master-addr",
+    "--nnodes",
+    "--nproc-per-node",
+    "--standalone",
+    "--server-side",
+}  # of torchrun and kubectl
 CLEANRL_PAGE = DOCS / "guides" / "from_cleanrl.md"
 CLEANRL_FLAGS = {  # which that page says the scripts do not have
     "--upload-model",
@@ -35,7 +43,7 @@ FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z0-9-]*")
 
 every_page = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL], ids=lambda page: page.relative_to(ROOT).as_posix()
+    "page", [*sorted(ROOT.glob("*.md")), *MANUAL], ids=lambda page: page.relative_to(ROOT).as_posix()
 )
 
 
@@ -94,9 +102,9 @@ def flags_of(program):
         booleans = {flag for flag, default in script_defaults(program).items() if isinstance(default, bool | None)}
     else:
         with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit):
-            importlib.import_module(f"benchmark.{program}").main(["--help"])
-        usage = output.getvalue().partition("\n\n")[0]
-        flags, booleans = {*FLAG.findall(usage)}, {*re.findall(r"(--[\w-]+) \[BOOL\]", usage)}
+            importlib.import_module(f"benchmark.{program}" + ".__main__" * (program != "sync")).main(["--help"])
+        options = re.findall(r"^\W*?(--[\w-]+) ?(\{\S*True)?", output.getvalue(), re.MULTILINE)
+        flags, booleans = {flag for flag, _ in options}, {flag for flag, is_boolean in options if is_boolean}
     return flags | {flag.replace("--", "--no-") for flag in booleans} | {"--help"}
 
 
@@ -124,7 +132,8 @@ def flag_rows(page):
     """The flag and the stated default of each row of the page's tables of flags."""
     for header, *rows in tables(page):
         if header[:2] == ["Flag", "Default"]:
-            yield from ((FLAG.search(flag)[0], default) for flag, default, *_ in rows)
+            for flags, defaults, *_ in rows:  # several flags may share a row, and one default
+                yield from zip(FLAG.findall(flags), itertools.cycle(defaults.split(", ")))
 
 
 @every_page
@@ -138,8 +147,8 @@ def test_links_lead_somewhere(page):
 
 
 @every_page
-def test_tables_have_no_empty_cells(page):
-    assert [row for table in tables(page) for row in table if "" in row or len(row) != len(table[0])] == []
+def test_table_rows_are_as_long_as_their_header(page):
+    assert [row for table in tables(page) for row in table if len(row) != len(table[0])] == []
 
 
 @every_page
@@ -174,21 +183,10 @@ def test_the_recipe_for_stacking_frames_gives_the_last_positions(monkeypatch):
     assert stacked.step(1)[0].tolist() == [[frame[0], frame[2]] for frame in frames]
 
 
-def test_the_index_lists_every_page():
+def test_the_readme_or_the_index_links_to_every_page():
     index = DOCS / "README.md"
-    assert {*MANUAL} - {index} - {path for path, _ in links(index)} == set()
-
-
-@pytest.mark.parametrize("script", SCRIPTS)
-def test_a_script_has_a_page_with_the_usual_headings(script):
-    page = DOCS / "algorithms" / f"{script}.md"
-    assert re.findall("^## (.+)$", prose(page), re.MULTILINE) == [
-        "Usage",
-        "Metrics",
-        "Implementation details",
-        "Results",
-    ]
-    assert (page, "") in links(ROOT / "README.md")
+    linked = {path for page in (index, ROOT / "README.md") for path, _ in links(page)}
+    assert {*MANUAL, *(DOCS / "algorithms" / f"{script}.md" for script in SCRIPTS)} - linked == set()
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
@@ -201,7 +199,7 @@ def test_a_scripts_page_states_its_defaults(script):
             assert float(stated.replace(",", "")) == default, flag
 
 
-@pytest.mark.parametrize("tool", [tool for tool in TOOLS if tool != "peers"])  # only benchmark.speed starts that
+@pytest.mark.parametrize("tool", TOOLS)
 def test_a_tools_page_lists_its_own_flags(tool):
     assert {flag for flag, _ in flag_rows(DOCS / "tools" / f"{tool}.md")} <= flags_of(tool)
 

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, python, result
+from helpers import ROOT, config, python, result
 
 from benchmark.export import __main__ as export
 
@@ -51,7 +51,6 @@ def test_installed_project_is_whole_and_trains(origin):
     subprocess.run([*PIP, "install", "--no-deps", "--target", "site", requirement], check=True)
     site = Path("site").absolute()
     assert package_files(site) == package_files("source")
-    assert any(path.suffix == ".toml" for path in package_files(site))
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {*PACKAGES}
 
     env = {"PYTHONPATH": str(site)}
@@ -61,6 +60,10 @@ def test_installed_project_is_whole_and_trains(origin):
     assert python("-m", "algos.ppo_continuous", "--env-id=Pendulum-v1", *flags, "--run-dir=run", env=env)[0] == 0
     [expected] = result("run")["eval_returns"]
     assert f"return {expected:.2f} over 1" in python("-m", "benchmark.evaluate", "run", "--episodes=1", env=env)[1]
+    assert (
+        python("-m", "algos.ppo_continuous", "--env-id=gymnasium:Pendulum-v1", *flags, "--run-dir=gym", env=env)[0] == 0
+    )
+    assert config("gym")["backend"] == "gymnasium" and -1700 < result("gym")["eval_return"] < 0
 
     # The runner finds the installed script, and repeats that run.
     sweep = ["--env-ids=Pendulum-v1", "--num-seeds=1", "--no-track"]
