@@ -24,10 +24,10 @@ INTERRUPT_AT = 0.8  # of a run
 KL, ENTROPY = "losses/approx_kl", "losses/entropy"
 ROUNDING = 1e-5  # of a log-probability in float32
 # Under these flags only gradient steps move the policy, and the weights that played a batch are those that learn.
-STEADY = dict(overlap=False, noise_decay=0, mixed_precision=False)
+STEADY: dict[str, Any] = dict(overlap=False, noise_decay=0, mixed_precision=False)
 # And under these, each epoch on the only batch is one step of plain Adam on the policy's objective.
-ONE_BATCH = STEADY | dict(total_timesteps=1, num_minibatches=1, estimate_every=1, ent_coef=0, vf_coef=0)
-ONE_BATCH |= dict(muon=False, soap=False, desired_kl=0, target_kl=1e9, ppo_clip=True)
+ONE_BATCH: dict[str, Any] = dict(total_timesteps=1, num_minibatches=1, estimate_every=1, ent_coef=0, vf_coef=0)
+ONE_BATCH |= STEADY | dict(muon=False, soap=False, desired_kl=0, target_kl=1e9, ppo_clip=True)
 
 
 class FaultError(Exception):
@@ -301,7 +301,7 @@ def logged(run_dir: Path, name: str) -> list[float]:
 
 def ratio(script: ScriptUnderTest) -> str:
     """The normalisers go on moving, since that is a usual cause. Only an asynchronous actor's are bound to lag."""
-    flags = STEADY | (dict(norm_pixels=False) if script.traits.asynchronous else {})
+    flags: dict[str, Any] = STEADY | (dict(norm_pixels=False) if script.traits.asynchronous else {})
     env = "Cues" if script.spaces["images"] else "Dials"  # a script for images may take only one action
     run_dir = script.train("ratio", env, learning_rate=0, total_timesteps=512, **flags)
     # The estimate of the first order shows a small error, whose square would be lost in rounding.

@@ -220,7 +220,7 @@ def read_run(run_dir: Path) -> FinishedRun:
     with reading("script.py"):
         source = source_digest((run_dir / "script.py").read_bytes())
     with reading("result.json"):
-        run = FinishedRun(**read_result(run_dir) | {"dir": run_dir, "config": config, "source": source})
+        run = FinishedRun.model_validate(read_result(run_dir) | {"dir": run_dir, "config": config, "source": source})
     check_log_is_whole(run_dir, run.steps)
     return run
 

@@ -142,8 +142,8 @@ class Table:
     def lay_out(self, style: str, escape: Callable[[Entry], str]) -> str:
         """A column that holds any text is aligned to the left."""
         aligns = ["left" if any(isinstance(entry, str) for entry in column) else "right" for column in zip(*self.rows)]
-        header, *rows = ([escape(entry) for entry in row] for row in [self.header, *self.rows])
-        return tabulate(rows, header, style, colalign=aligns, disable_numparse=True)
+        rows = [[escape(entry) for entry in row] for row in self.rows]
+        return tabulate(rows, [*map(escape, self.header)], style, colalign=aligns, disable_numparse=True)
 
     def markdown(self) -> str:
         """Padded, so that it also reads well in a terminal."""

@@ -35,7 +35,8 @@ def steps_per_second(envs: Any) -> float:
     """envpool does not tell, so its tasks take the rate of their namesakes in Gymnasium. An Atari step is 4 frames."""
     metadata = {"render_fps": 15} if envs.is_atari else getattr(envs.pool, "metadata", {})
     with contextlib.suppress(KeyError, AttributeError, ImportError, gym.error.Error):
-        metadata = gym.envs.registration.load_env_creator(str(gym.registry[envs.args.env_id].entry_point)).metadata
+        namesake: Any = gym.envs.registration.load_env_creator(str(gym.registry[envs.args.env_id].entry_point))
+        metadata = namesake.metadata
     return metadata.get("render_fps") or FRAME_RATE
 
 

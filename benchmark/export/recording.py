@@ -58,12 +58,13 @@ def record(script: ModuleType, saved: Path) -> Recording:
     if (now := script.read_spaces(args)) != checkpoint["spaces"]:
         raise script.UsageError(f"it was trained on {checkpoint['spaces']}, not on {now}. Restore the environment.")
     script.seed_globals(args.seed, "export")
-    steps = []
+    steps: list[Any] = []
     with contextlib.closing(script.Envs(args, checkpoint["spaces"], [0])) as envs:
-        starts = np.ones(len(envs.obs), bool)
+        starts: Any = np.ones(len(envs.obs), bool)
         for _ in range(STEPS):
             actions = inspect.unwrap(policy)(envs.raw_obs, starts)  # a pool takes them flat
-            steps.append(optree.tree_map(lambda rows: np.array(rows[0]), (envs.raw_obs, starts, actions)))
+            batch: Any = envs.raw_obs, starts, actions
+            steps.append(optree.tree_map(lambda rows: np.array(rows[0]), batch))
             was_real, step = envs.real, envs.step(actions)
             starts = step.done | (starts & ~was_real)
     obs, starts, actions = optree.tree_map(lambda *rows: np.stack(rows), *steps)

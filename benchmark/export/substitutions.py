@@ -39,6 +39,8 @@ class Substitutions(torch.overrides.TorchFunctionMode):
             size = kwargs["size"]
             if size and kwargs["mode"] == "bilinear" and kwargs["antialias"] and not kwargs["align_corners"]:
                 return resize_uint8(args[0], *np.broadcast_to(size, 2).tolist())
+        if func in (torch.concatenate, torch.concat) and args:  # the exporter mixes types only in `cat`
+            return torch.cat(*args, **kwargs)
         return func(*args, **kwargs)
 
 

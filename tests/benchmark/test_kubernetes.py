@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import re
 import secrets
 import shutil
 import signal
@@ -71,7 +72,7 @@ def test_a_retry_resumes():
     assert pod.wait(10) == 143
     status, output = python(*words, env=index)
     [run_dir] = Path("pod").rglob("seed-1")
-    assert status == 0 and "resuming at step" in output and result(run_dir)["train_return"] == 5
+    assert status == 0 and re.search(r"steps [1-9][\d,]* to", output) and result(run_dir)["train_return"] == 5
     assert [row["global_step"] for row in rows(run_dir)] == [*range(64, 1281, 64)]
 
 

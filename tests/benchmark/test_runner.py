@@ -1,6 +1,7 @@
 """benchmark.run, with real child processes."""
 
 import json
+import re
 import shlex
 import shutil
 import signal
@@ -79,7 +80,8 @@ def test_ctrl_c_saves_every_child_and_the_same_call_resumes():
     assert python(*words, "--", *flags)[0] == 0
     for run_dir in run_dirs():
         assert [row["global_step"] for row in rows(run_dir)] == list(range(64, 2561, 64))
-        assert (run_dir / "output.log").read_text().count("resuming at step") == 1
+        first, second = re.findall(r"steps ([\d,]+) to 2,560", (run_dir / "output.log").read_text())
+        assert first == "0" != second
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -132,7 +134,7 @@ def test_a_wrong_id_starts_nothing():
     assert not Path("runs").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_default_script_fits_the_action_space(capsys):
     env_ids = ["CartPole-v1", "Pendulum-v1", "benchmark.example_envs:CameraReach-v0"]
     run.main(["--env-ids", *env_ids, "--num-seeds=1", "--dry-run", "--no-track"])
@@ -300,7 +302,8 @@ def test_an_edit_to_the_module_that_make_names_is_another_experiment(capsys, mon
     words = ["--env-ids=benchmark.adapters:PettingZoo-v0", "--num-seeds=1", "--no-track", "--dry-run"]
     plans = []
     for cycles in (5, 6):
-        Path("mine.py").write_text(f"from mpe2 import simple_v3\nmake = lambda: simple_v3.parallel_env({cycles})\n")
+        make = f"lambda: simple_v3.parallel_env(max_cycles={cycles})"
+        Path("mine.py").write_text(f"from mpe2 import simple_v3\nmake = {make}\n")
         run.main([*words, "--command", script, "--", '--env-kwargs={"make": "mine:make"}'])
         plans.append(capsys.readouterr().out.rpartition("--run-dir=")[2])
     assert plans[0] != plans[1]

@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
 import subprocess
@@ -208,7 +209,8 @@ def run_dirs():
 
 def assert_resumed_whole(run_dir, steps):
     assert [row["global_step"] for row in rows(run_dir)] == [*range(64, steps + 1, 64)]
-    assert "resuming at step" in (run_dir / "output.log").read_text() and result(run_dir)["train_return"] == 5
+    assert re.search(r"steps [1-9][\d,]* to", (run_dir / "output.log").read_text())
+    assert result(run_dir)["train_return"] == 5
 
 
 @real_slurm

@@ -21,6 +21,8 @@ from benchmark.export import __main__ as export
 # In one group, so that the archives are unpacked once. Opening a released script's run must give no warning.
 pytestmark = [pytest.mark.xdist_group("releases"), pytest.mark.filterwarnings("error:Another script")]
 RUNS = {release: read_manifest(archive)["runs"] for release, archive in ARCHIVES.items()}
+# Some of their inputs never varied, and --init-from sets the weights of those to 0.
+HAVE_IDLE_INPUTS = ["ppo_continuous-metaworld", "ppo_discrete-2048", "ppo_multimodal-memory"]
 TOLERANCE = 1e-4  # policies load in float32, and no recorded discrete action was nearly a tie
 
 
@@ -148,7 +150,9 @@ def test_a_new_run_starts_from_its_weights(stored, release, name, run):
     assert weights[0].keys() == weights[1].keys()
     for key, old in weights[0].items():
         if old.ndim > 1 and "actor" in key:  # a mask that was not read adds columns at the front
-            assert torch.equal(weights[1][key][:, -old.shape[1] :], old), key
+            new = weights[1][key][:, -old.shape[1] :]
+            is_connected = new.any(0) if name in HAVE_IDLE_INPUTS else slice(None)
+            assert new.any() and torch.equal(new[:, is_connected], old[:, is_connected]), key
     assert json.loads(Path("run/config.json").read_text())["origin"]["global_step"] == run["report"]["steps"]
 
 
