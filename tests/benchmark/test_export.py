@@ -140,6 +140,7 @@ CASES = [
     pytest.param("ddpg_continuous", "tiny", marks=slow),
     pytest.param("dqn_atari", "colour", marks=slow),
     pytest.param("dqn_discrete", "masked", marks=slow),
+    pytest.param("flash_sac_continuous", "vector", marks=slow),
     pytest.param("ga3c_atari", "large", marks=long),
     pytest.param("ppo_atari", "colour_stack", marks=slow),
     pytest.param("ppo_atari_multigpu", "stack", marks=long),
