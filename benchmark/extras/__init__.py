@@ -14,6 +14,7 @@ from benchmark.extras import (
     init_from,
     kept_policies,
     log_info,
+    origin,
     tensorboard_log,
     video,
 )
@@ -32,6 +33,7 @@ def attach(run: Any) -> None:
     # Listeners are called in this order. An evaluation may end the run, which the next two must know.
     wanted = {
         environment.attach: True,
+        origin.attach: hasattr(run.spaces, "obs_origin") and not script.envpool_task(args),
         critic_only.attach: hasattr(args, "critic_only"),
         init_from.attach: args.init_from,
         log_info.attach: args.log_info,
