@@ -81,4 +81,4 @@ class Arm(gym.Env[Any, Any]):
         self.renderer.close()
 
 
-gym.register("Arm-v0", entry_point=Arm, max_episode_steps=40)
+gym.register("Arm-v0", entry_point=f"{__name__}:Arm", max_episode_steps=40)

@@ -60,7 +60,7 @@ def flatten_space(space: Any) -> Any:
         starts[is_float(part)] += math.prod(part.shape)
         return {"start": start, "shape": [int(size) for size in part.shape], "dtype": part.dtype.name}
 
-    shown = flat[0] if len(flat) == 1 else Tuple(flat)
+    shown: Any = flat[0] if len(flat) == 1 else Tuple(flat)
     shown.form = describe(space)
     return shown
 

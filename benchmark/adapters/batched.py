@@ -81,6 +81,7 @@ class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
 
     makers: ClassVar[set[Any]] = set()  # that have been called in this process
     curriculum: ClassVar[str | None] = None  # of the run that the idle simulators served
+    example: Any  # an observation as the simulator gave it, which tells its library and device
 
     @classmethod
     def count_rows(cls, args: Any, count: int) -> int:
@@ -93,6 +94,7 @@ class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
     def __init__(
         self, num_envs: int, make: str | None = None, autoreset_mode: str | None = None, **kwargs: Any
     ) -> None:
+        self.closed = True  # until it is whole, since Gymnasium 1.1 also closes what a refusal left half made
         maker = find_maker(make, "my_module:make")
         self.key = maker, num_envs, repr(sorted(kwargs.items()))
         if self.key not in IDLE:
@@ -116,7 +118,7 @@ class BatchedArrays(gym.vector.VectorEnv[Any, Any, Any]):
             if (count := self.attribute("num_envs")) != num_envs:
                 raise UsageError(f"{make} was asked for {num_envs} environments, and made {count}. Pass num_envs on.")
             cleanup.pop_all()
-        self.num_envs = num_envs
+        self.num_envs, self.closed = num_envs, False
         self.observation_space = batch_space(self.single_observation_space, num_envs)
         self.action_space = batch_space(self.single_action_space, num_envs)
 

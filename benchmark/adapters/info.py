@@ -101,8 +101,8 @@ class BatchInfo(Info):
         self.names = {*entries, *(self.final.names if self.final is not None else ())}
 
     def column(self, key: str) -> Any:
-        value = self.entries.get(key)
-        last = self.final.column(key) if self.final is not None and key in self.final else None
+        value: Any = self.entries.get(key)
+        last: Any = self.final.column(key) if self.final is not None and key in self.final else None
         if isinstance(value, Mapping) or isinstance(last, Info):
             return BatchInfo(value or {}, self.real, last, self.ended)
         is_loose = isinstance(value, list | tuple) or getattr(value, "dtype", None) == np.dtype(object)

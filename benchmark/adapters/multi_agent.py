@@ -41,6 +41,7 @@ class ParallelAgents(gym.vector.VectorEnv[Any, Any, Any]):
     has_lives = True
 
     def __init__(self, num_envs: int, make: str | None = None, **kwargs: Any) -> None:
+        self.closed = True  # until it is whole, since Gymnasium 1.1 also closes what a refusal left half made
         maker = find_maker(make, EXAMPLE)
         with contextlib.ExitStack() as self.cleanup:
             first = self.cleanup.enter_context(contextlib.closing(maker(**kwargs)))
@@ -51,7 +52,7 @@ class ParallelAgents(gym.vector.VectorEnv[Any, Any, Any]):
             self.agents, self.worlds = list(first.possible_agents), [first]
             for _ in range(math.ceil(num_envs / len(self.agents)) - 1):
                 self.worlds.append(self.cleanup.enter_context(contextlib.closing(maker(**kwargs))))
-            self.cleanup = self.cleanup.pop_all()
+            self.cleanup, self.closed = self.cleanup.pop_all(), False
         self.metadata = dict(getattr(first, "metadata", {}), autoreset_mode=gym.vector.AutoresetMode.NEXT_STEP)
         self.spare_actions = copy.deepcopy(self.single_action_space)
         self.resize(num_envs)

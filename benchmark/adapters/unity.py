@@ -65,6 +65,7 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
     """
 
     can_wait = True
+    scene: Scene | None = None
 
     def __init__(
         self,
@@ -82,7 +83,6 @@ class UnityAgents(gym.vector.VectorEnv[Any, Any, Any]):
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
         self.python, self.given_behavior = python, behavior
         self.settings = {"make": make, "time_scale": time_scale, "kwargs": kwargs}
-        self.scene: Scene | None = None
         self.has_waits = False
 
     def fit_to_run(self, args: Any, as_is: bool) -> None:

@@ -69,12 +69,14 @@ class Vector:
 
     def start(self, seeds: list[int]) -> tuple[Any, Info]:
         self.real = np.ones(self.num_envs, bool)
-        self.keep(*self.env.reset(seed=list(seeds) if isinstance(self.env, BUILT_IN) else seeds[0]), self.real)
+        obs, info = self.env.reset(seed=list(seeds) if isinstance(self.env, BUILT_IN) else seeds[0])
+        self.keep(obs, info, self.real)
         return self.latest
 
     def restart(self, ids: np.ndarray) -> tuple[Any, Info]:
         if self.mode == AutoresetMode.DISABLED:
-            self.keep(*self.env.reset(options={"reset_mask": np.bincount(ids, minlength=self.num_envs) > 0}), self.real)
+            obs, info = self.env.reset(options={"reset_mask": np.bincount(ids, minlength=self.num_envs) > 0})
+            self.keep(obs, info, self.real)
         return self.latest
 
     def step(self, actions: Any) -> tuple[Any, ...]:

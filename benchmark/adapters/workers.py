@@ -105,7 +105,7 @@ class Workers:
             if self.processes:
                 multiprocessing.connection.wait([process.sentinel for process in self.processes], timeout=2)
                 time.sleep(0.1)  # a process closes its files just before it can be reaped
-            codes = {process.exitcode for process in self.processes} - {None}
+            codes = {process.exitcode for process in self.processes if process.exitcode is not None}
             cause = ", ".join(signal.Signals(-code).name if code < 0 else f"exit status {code}" for code in codes)
             raise RunError(
                 f"an environment's process ended ({cause or 'see its output above'}). Try --no-subprocess-envs."

@@ -12,7 +12,8 @@ import torch
 def learned(run: Any) -> dict[str, Any]:
     """The part of a run's state that is of use outside it: networks and normalisers."""
     kinds = torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler
-    return {name: x for name, x in run.state.items() if not (isinstance(x, kinds) or getattr(x, "training_only", 0))}
+    state = {name: x for name, x in run.state.items() if not isinstance(x, kinds)}
+    return {name: x for name, x in state.items() if not getattr(x, "training_only", False)}
 
 
 def write_policy(run: Any, script: Any, path: Path, **notes: Any) -> None:

@@ -151,6 +151,15 @@ def test_the_autoreset_mode_is_never_guessed():
         ppo_continuous.train(torch_args({"autoreset_mode": None}))
 
 
+def test_a_refused_simulator_is_not_kept_for_reuse():
+    """Gymnasium 1.1 closes every vector environment that is collected, even one whose __init__ raised."""
+    half_made = object.__new__(batched.BatchedArrays)
+    with pytest.raises(ValueError, match="autoreset mode"):
+        half_made.__init__(2, make="other_simulators:TorchRows")
+    half_made.close()
+    assert not batched.IDLE
+
+
 @pytest.mark.slow
 def test_a_torch_simulator_is_learned_resumed_and_evaluated(monkeypatch):
     args = torch_args(run_dir=Path("run"), total_timesteps=2000, learning_rate=1e-2)
