@@ -78,10 +78,14 @@ def test_metaworld_shows_its_goal_and_counts_a_success_at_any_step():
 
 @pytest.mark.slow
 def test_myosuites_success_is_solved():
-    with open_envs("myoElbowPose1D6MRandom-v0", n=64, max_episode_steps=2) as envs:
-        for _ in range(2):
-            envs.step(np.zeros((64, 6), np.float32))
-    assert 0 < envs.tally["success_rate"] == envs.info["solved"].sum() < envs.tally["episodes"] == 64
+    """The extensors keep the elbow straight, and the flexors swing it to its target in five steps."""
+    with open_envs("myoElbowPose1D6MRandom-v0", max_episode_steps=5) as envs:
+        ends = []
+        for muscles in ([1, 1, 1, -1, -1, -1], [-1, -1, -1, 1, 1, 1]):
+            for _ in range(5):
+                envs.step(np.float32([muscles]))
+            ends.append((envs.ended[0]["success_rate"], envs.info["solved"][0]))
+    assert ends == [(0, 0), (1, 1)]
 
 
 def test_play2048_is_masked_by_its_legal_actions():

@@ -89,11 +89,14 @@ def test_the_first_steps_have_adams_length():
 
 
 def test_a_second_encoder_is_treated_like_the_first():
+    """SOAP's step is four times Adam's. The gradient is diagonal, so that no rounding error is scaled up with it."""
     agent = Small()
     agent.twin = copy.deepcopy(agent.encoder)
-    optimizer, before, gradient = optimizer_of(agent), agent.twin.weight.detach().clone(), torch.randn(4, 5, 1, 1)
+    optimizer, before = optimizer_of(agent), agent.twin.weight.detach().clone()
+    gradient = (torch.eye(4, 5) * torch.arange(1, 6))[..., None, None]
     descend(optimizer, ((agent.encoder.weight + agent.twin.weight) * gradient).sum())
-    assert torch.equal(agent.twin.weight, agent.encoder.weight) and not torch.equal(agent.twin.weight, before)
+    for layer in (agent.encoder, agent.twin):
+        torch.testing.assert_close(layer.weight.detach() - before, -0.04 * gradient.sign())
 
 
 def test_no_gradient_gives_no_step():

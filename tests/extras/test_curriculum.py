@@ -38,6 +38,13 @@ def test_training_changes_and_evaluation_does_not(subprocess_envs, lessons):
     assert {row["eval/episodic_return"] for row in rows(run)} == {4} == {*result(run)["eval_returns"]}
 
 
+@pytest.mark.slow
+def test_new_workers_get_the_lesson_before_a_resumed_run_plays(lessons, monkeypatch):
+    args = toy_args(env_kwargs={"length": 4}, curriculum="teach", subprocess_envs=True, run_dir=Path("run"))
+    unfinished(monkeypatch, args)
+    assert [row["charts/episodic_return"] for row in rows(ppo.train(args))] == [4, 5, 6, 7]
+
+
 @each(slow=NAMES)
 def test_every_script_teaches(script, lessons):
     script.train(tiny_args(script, curriculum="teach", total_timesteps=128))

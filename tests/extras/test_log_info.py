@@ -111,7 +111,7 @@ def test_entries_stay_with_their_batch_when_the_next_is_played_meanwhile():
 
 def test_envpools_entries_are_logged_and_checked_at_the_start():
     def train(*keys):
-        flags = dict(env_id="HalfCheetah-v4", env_kwargs={"max_episode_steps": 8}, total_timesteps=64)
+        flags = dict(env_id="HalfCheetah-v4", env_kwargs={"max_episode_steps": 8}, total_timesteps=64, stagger=False)
         return ppo.train(toy_args(**flags, log_info=[*keys], run_dir=Path("run")))
 
     with pytest.raises(ValueError, match=r"--log-info speed: .* 'x_velocity'"):
