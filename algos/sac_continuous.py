@@ -18,7 +18,7 @@ Departures from the paper:
 
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["envpool>=1.2.4", "filelock>=3.30", "gymnasium>=1.1", "joblib>=1.3", "numpy>=1.23.5", "optree>=0.11",
+# dependencies = ["envpool>=1.2.4", "filelock>=3.30", "gymnasium>=1.1", "joblib>=1.3", "numpy>=1.23.5", "optree>=0.13",
 #     "psutil>=5.9", "pydantic>=2.10", "torch>=2.6", "tqdm>=4.64", "tyro>=1", "wandb>=0.31"]
 # ///
 
@@ -62,14 +62,13 @@ import psutil
 import pydantic
 import torch
 import tyro
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat as NonNegative, NonNegativeInt, PositiveFloat as Positive, PositiveInt
 from pydantic_core import to_json, to_jsonable_python
 from torch import Tensor, nn
 from tqdm import tqdm
 
 TRAITS = {"objective": "discounted", "off_policy": True, "peer": "sac"}  # for benchmark.check and benchmark.speed
 
-Positive, NonNegative = pydantic.PositiveFloat, pydantic.NonNegativeFloat
 ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
 BatchSize = Annotated[int, Field(ge=1, le=10**6)]
@@ -178,7 +177,7 @@ def list_entries(space: Any, keys: list[Any]) -> list[Entry]:
         return [entry for key, part in parts for entry in list_entries(part, [*keys, key])]
     shape = list(space.shape)
     if isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-        counts = np.ravel(space.nvec if shape else space.n)
+        counts = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
         return [Entry(keys, shape, [list(range(start, start + n)) for start, n in zip(np.ravel(space.start), counts)])]
     is_picture = space.dtype == np.uint8 and len(shape) >= 2 and math.prod(shape) >= 256
     has_wide_planes = len(shape) >= 3 and sorted(shape)[-2] >= 20  # narrower ones are a board
@@ -256,7 +255,7 @@ class Normaliser(nn.Module):
     def update(self, x: Tensor) -> None:
         """Merge in the moments of a batch, [rows, *shape]."""
         if self.mean.ndim:  # one wild reading of a sensor would flatten all others for good
-            centre, spread = self.mean, self.std
+            centre, spread = self.mean.detach(), self.std.detach()
             if self.count < 100:  # too little to judge by, so the batch judges itself
                 spread = (x - (centre := x.median(0).values)).abs().kthvalue(math.ceil(0.99 * len(x)), 0).values
             reach = 100 * spread.where(spread > 0, math.inf).clamp(max=1e15)
@@ -655,7 +654,7 @@ class GroupAdam(torch.optim.Adam):
             nn.utils.vector_to_parameters(vector, group)
         super().__init__([{"params": [x], "lr": rate} for x, rate in zip(self.vectors, rates.values())], fused=True)
 
-    def step(self, closure: None = None) -> Any:
+    def step(self, closure: Any = None) -> Any:
         """Use up the gradients of `loss.backward()`."""
         for vector, group in self.vectors.items():
             if all(p.grad is None for p in group):
@@ -900,7 +899,7 @@ def flag(name: str) -> str:
 
 def check_args(args: Args) -> None:
     """Convert each flag to its type, and hold it to the range that the type states."""
-    for entry in fields(args):
+    for entry in list[Any](fields(args)):
         value, kind = getattr(args, entry.name), pydantic.TypeAdapter(entry.type, config={"allow_inf_nan": False})
         try:
             setattr(args, entry.name, kind.validate_python(to_jsonable_python(value, fallback=lambda x: x.tolist())))
@@ -981,7 +980,7 @@ def make_pool(args: Args, seeds: list[int], batch_size: int = 0) -> Any:
     if (task := envpool_task(args)) is None:
         return from_project("adapters", f"{args.env_id} is not an envpool id, so it").open_pool(args, seeds)
     warnings.filterwarnings("ignore", ".*precision lowered by casting")
-    sizes = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
+    sizes: Any = dict(num_envs=len(seeds), batch_size=batch_size, num_threads=min(count_threads(args), len(seeds)))
     try:
         pool = envpool.make_gymnasium(env_seed=seeds, seed=0, **sizes, **task)
     except (ImportError, RuntimeError) as error:
@@ -1005,6 +1004,7 @@ class Envs:
     def __init__(self, args: Args, spaces: Spaces, seeds: list[int]) -> None:
         self.args, self.spaces, self.pool = args, spaces, make_pool(args, seeds)
         self.is_atari = "episodic_life" in (envpool_task(args) or {})
+        self.limit = self.pool.config["max_episode_steps"] if envpool_task(args) and not self.is_atari else NO_LIMIT
         self.raw_obs, self.info = self.pool.reset()
         self.obs = spaces.read(self.raw_obs)
         self.scores, self.lengths, self.succeeded = (np.zeros(len(self.obs), kind) for kind in (float, int, bool))
@@ -1015,7 +1015,7 @@ class Envs:
     def step(self, actions: np.ndarray) -> Step:
         self.raw_obs, rewards, terminated, truncated, self.info = self.pool.step(check_finite("action", actions))
         self.obs, cut = self.spaces.read(self.raw_obs), self.lengths + self.real == self.cut_at
-        done = terminated | truncated | cut
+        done = terminated | (truncated := truncated | (self.lengths >= self.limit - 1)) | cut  # some tasks ignore it
         step = Step(self.obs, check_finite("reward", rewards.astype(np.float32)), terminated, done, self.real)
         # On Atari the agent gets clipped rewards and an end at each lost life, while the log counts whole games.
         self.scores += self.info["reward"] if self.is_atari else rewards
@@ -1077,7 +1077,7 @@ def load_run(path: Path, now: Spaces | None = None) -> tuple[dict[str, Any], dic
     """The config and the checkpoint of a run directory, or of a policy that it kept. Its spaces must equal `now`."""
     file = path if path.suffix == ".pt" and not path.is_dir() else path / "checkpoint.pt"
     run_dir = file.absolute().parents[1] if file == path and file.absolute().match("checkpoints/*") else file.parent
-    config = load_config(run_dir) | {"script": run_dir / "script.py"}
+    config: dict[str, Any] = load_config(run_dir) | {"script": run_dir / "script.py"}
     if not file.exists():
         raise UsageError(f"there is no checkpoint {file}. Wait for the first save, or train with --save-model.")
     if not zipfile.is_zipfile(file) or zipfile.ZipFile(file).testzip():  # torch.load ignores the checksums
@@ -1115,7 +1115,7 @@ class Run(contextlib.ExitStack):
         self.seconds = {"simulator": 0.0, "inference": 0.0, "update": 0.0}
         self.progress: dict[str, Any] = {"global_step": 0, "wall_time": 0.0, "log_bytes": 0}  # as of the last row
         self.snapshot: dict[str, Any] = {}  # the state at that row, since a signal may come in the middle of an update
-        self.listeners: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)
+        self.listeners: defaultdict[str, list[Any]] = defaultdict(list)
         self.config: dict[str, Any] = {"format": FORMAT, "args": json.loads(to_json(args))}
         self.config["versions"] = {module.__name__: str(module.__version__) for module in (torch, np, envpool, gym)}
         self.facts = dict(backend="envpool" if envpool_task(args) else "gymnasium", device=device.type)
@@ -1322,7 +1322,7 @@ def score_policy(run: Path, episodes: int, seed: Any = None, deterministic: bool
     spaces, seeds = load_run(run, read_spaces(args))[1]["spaces"], derive_seeds(args.seed, "evaluate", n=episodes)
     seed_globals(args.seed, "evaluate")
     at_once = 32 if envpool_task(args) else min(32, args.num_envs)  # a simulator may allow no more than training had
-    games: list[dict[str, Any]] = []
+    games: list[Any] = []
     while len(games) < episodes:
         with contextlib.closing(Envs(args, spaces, seeds[len(games) :][:at_once])) as envs:
             first: dict[int, dict[str, Any]] = {}  # each environment's first episode

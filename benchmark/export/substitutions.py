@@ -24,11 +24,11 @@ def resize_uint8(images: Tensor, height: int, width: int) -> Tensor:
     pixel can magnify a difference of one grey level.
     """
     pixels = images.double()  # in which these sums are exact
-    for size in (width, height):
-        if pixels.shape[-1] != size:
-            weights = torch.tensor(filter_weights(int(pixels.shape[-1]), size))
-            pixels = (pixels @ weights + 0.5).int().double()
-        pixels = pixels.transpose(-1, -2)
+    old_height, old_width = map(int, pixels.shape[-2:])
+    if old_width != width:
+        pixels = (pixels @ torch.tensor(filter_weights(old_width, width)) + 0.5).int().double()
+    if old_height != height:  # onnxruntime 1.16 cannot multiply float64 pixels that were transposed
+        pixels = (torch.tensor(filter_weights(old_height, height).T.copy()) @ pixels + 0.5).int().double()
     return pixels.float().clamp(0, 255).to(torch.uint8)
 
 

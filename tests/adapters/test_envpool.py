@@ -11,8 +11,7 @@ from envpool.registration import registry
 from helpers import result, rows
 from variants import each, tiny_args
 
-from algos import ppo_continuous as ppo
-from algos import ppo_discrete
+from algos import ppo_continuous as ppo, ppo_discrete
 
 
 def open_envs(env_id, script=ppo, n=1, **kwargs):
@@ -53,6 +52,16 @@ def test_env_kwargs_reach_envpool_and_evaluation():
     assert ppo.evaluate(run, episodes=1, env_kwargs=dict(max_episode_steps=9, healthy_reward=2.0)) == [18]
     with pytest.raises(ValueError, match="same spaces"):
         ppo.evaluate(run, env_kwargs=dict(exclude_current_positions_from_observation=False))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "kwargs", "limit"), [("LaneKeeping-v0", {}, 200), ("Parking-v0", {"max_episode_steps": 3}, 3)]
+)
+def test_a_time_limit_that_the_task_ignores_is_enforced(env_id, kwargs, limit):
+    with open_envs(env_id, **kwargs) as envs:
+        steps = [envs.step(np.zeros((1, envs.spaces.action_size), np.float32)) for _ in range(2 * limit)]
+    assert [t + 1 for t, step in enumerate(steps) if step.done] == [limit, 2 * limit]
+    assert not any(step.terminated for step in steps) and envs.tally["episodes"] == 2
 
 
 def test_envpools_humanoid_v4_has_no_contact_forces():

@@ -10,12 +10,10 @@ import toy_envs
 from awkward_envs import Levers
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from helpers import result, rows
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from variants import each, tiny_args
 
-from algos import ppo_continuous as ppo
-from algos import ppo_discrete, ppo_multimodal
+from algos import ppo_continuous as ppo, ppo_discrete, ppo_multimodal
 from benchmark.adapters import open_pool
 from benchmark.adapters.actions import flatten_space, split
 from benchmark.adapters.masks import flatten_mask

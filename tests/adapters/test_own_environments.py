@@ -16,8 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from helpers import checkpoint, result, rows, toy_args, unfinished
 from variants import SCRIPTS, TOYS, each, every_script, failure, kind_of, name_of, slow_cases, tiny_args, tiny_flags
 
-from algos import ppo_continuous as ppo
-from algos import ppo_discrete
+from algos import ppo_continuous as ppo, ppo_discrete
 from benchmark.adapters import copies, open_pool, source_hash
 
 main_kinds = each("ppo_continuous", slow=["sac_her", "ga3c_atari", "appo_atari", "dqn_discrete"])

@@ -8,8 +8,7 @@ import pytest
 import torch
 import toy_envs
 from helpers import checkpoint, load_agent, result, toy_args, unfinished
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from scipy.optimize import minimize
 
 from algos import acer_continuous as acer

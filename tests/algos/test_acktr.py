@@ -8,8 +8,7 @@ import torch
 import toy_envs
 from gymnasium.spaces import Box
 from helpers import ROOT, checkpoint, load_agent, result, rows, toy_args, unfinished
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from torch import nn
 from torch.distributions import Normal
 

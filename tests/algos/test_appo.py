@@ -10,11 +10,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import pixel_args, rows
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from algos import appo_atari as appo
-from algos import ppo_atari
+from algos import appo_atari as appo, ppo_atari
 
 number = st.floats(-5, 5)
 step = st.tuples(st.floats(0.01, 4), number, number, number, st.sampled_from(["", "", "terminated", "truncated"]))

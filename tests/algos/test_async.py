@@ -9,8 +9,7 @@ import pytest
 import torch
 from helpers import checkpoint, config, pixel_args, result, rows, start, toy_flags, wait_for
 
-from algos import appo_atari as appo
-from algos import ga3c_atari as ga3c
+from algos import appo_atari as appo, ga3c_atari as ga3c
 
 both = pytest.mark.parametrize("script", [appo, ga3c], ids=["appo", "ga3c"])
 

@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import SMALL, checkpoint, load_agent, result, rows, same_weights, toy_args, toy_flags, unfinished
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from algos import avg_ppo_continuous as apo
-from algos import ppo_continuous as ppo
+from algos import avg_ppo_continuous as apo, ppo_continuous as ppo
 
 
 def learn(name, env_kwargs=None, script=apo, **overrides):

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import checkpoint, replay_args, result
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from algos import dqn_atari as dqn
 

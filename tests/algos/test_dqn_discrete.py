@@ -10,8 +10,7 @@ import torch
 import toy_envs
 from helpers import load_agent, replay_args, result, rows
 
-from algos import dqn_atari
-from algos import dqn_discrete as dqn
+from algos import dqn_atari, dqn_discrete as dqn
 
 CPU = torch.device("cpu")
 

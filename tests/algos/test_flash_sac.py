@@ -10,8 +10,7 @@ import pytest
 import torch
 import toy_envs
 from helpers import checkpoint, config, load_agent, replay_args, result, rows, unfinished
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch import nn
 
 from algos import flash_sac_continuous as flash

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import checkpoint, load_agent, pixel_args, result, rows
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from algos import ga3c_atari as ga3c
 

@@ -13,12 +13,9 @@ import torch
 import toy_envs
 from gymnasium.spaces import Box, Dict, MultiDiscrete
 from helpers import checkpoint, config, load_agent, pixel_args, result, rows, same_weights
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from algos import ppo_atari as ppo
-from algos import ppo_atari_lstm as lstm
-from algos import ppo_atari_multigpu as multigpu
+from algos import ppo_atari as ppo, ppo_atari_lstm as lstm, ppo_atari_multigpu as multigpu
 from benchmark.report.scores import collect_scores
 
 both = pytest.mark.parametrize("script", [ppo, lstm], ids=["stacked", "lstm"])

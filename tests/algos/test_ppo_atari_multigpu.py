@@ -11,8 +11,7 @@ import pytest
 import torch
 from helpers import SUPPORT, checkpoint, config, pixel_args, result, rows, start, toy_flags, wait_for
 
-from algos import ppo_atari as single
-from algos import ppo_atari_multigpu as ppo
+from algos import ppo_atari as single, ppo_atari_multigpu as ppo
 
 SPY = SUPPORT / "rank_spy.py"
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import load_agent, result, rows, same_weights, toy_args
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from algos import ppo_discrete as ppo
 

@@ -8,8 +8,7 @@ import torch
 from export_envs import SPACES
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from helpers import load_agent, result, rows, toy_args, unfinished
-from hypothesis import assume, given
-from hypothesis import strategies as st
+from hypothesis import assume, given, strategies as st
 from torch.distributions import Categorical, Normal
 
 from algos import ppo_multimodal as ppo

@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import checkpoint, load_agent, rows, toy_args, unfinished
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from algos import avg_ppo_continuous as apo
-from algos import ppo_continuous as ppo
+from algos import avg_ppo_continuous as apo, ppo_continuous as ppo
 
 
 def make_agent():

@@ -9,9 +9,7 @@ import torch
 from helpers import result, rows, same_weights, toy_args, unfinished
 from whole_runs import assert_one_unbroken_run
 
-from algos import avg_ppo_continuous as apo
-from algos import ppo_continuous as ppo
-from algos import ppo_discrete as discrete
+from algos import avg_ppo_continuous as apo, ppo_continuous as ppo, ppo_discrete as discrete
 
 TASKS = {ppo: "Hopper-v4", apo: "Hopper-v4", discrete: "CartPole-v1"}  # envpool's, which get the second thread
 each_script = pytest.mark.parametrize("script", TASKS, ids=["ppo", "apo", "discrete"])

@@ -13,13 +13,9 @@ import numpy as np
 import psutil
 import pytest
 from helpers import checkpoint, replay_args, result, rows, same_weights
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from algos import ddpg_continuous as ddpg
-from algos import dqn_atari as dqn
-from algos import sac_continuous as sac
-from algos import sac_her as her
+from algos import ddpg_continuous as ddpg, dqn_atari as dqn, sac_continuous as sac, sac_her as her
 
 TASKS = {sac: "Offset-v0", ddpg: "Offset-v0", her: "Line-v0", dqn: "Screen-v0"}
 every = pytest.mark.parametrize("script", TASKS, ids=["sac", "ddpg", "her", "dqn"])

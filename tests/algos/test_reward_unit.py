@@ -9,13 +9,9 @@ import pytest
 import torch
 import toy_envs
 from helpers import checkpoint, replay_args, result, rows, unfinished
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from algos import ddpg_continuous as ddpg
-from algos import dqn_atari as dqn
-from algos import sac_continuous as sac
-from algos import sac_her as her
+from algos import ddpg_continuous as ddpg, dqn_atari as dqn, sac_continuous as sac, sac_her as her
 
 
 class Echo(toy_envs.Steps):

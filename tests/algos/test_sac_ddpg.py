@@ -10,13 +10,10 @@ import pytest
 import torch
 import toy_envs
 from helpers import checkpoint, load_agent, replay_args, result, rows, toy_args
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch import distributions
 
-from algos import acer_continuous as acer
-from algos import ddpg_continuous as ddpg
-from algos import sac_continuous as sac
+from algos import acer_continuous as acer, ddpg_continuous as ddpg, sac_continuous as sac
 
 both = pytest.mark.parametrize("script", [sac, ddpg], ids=["sac", "ddpg"])
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import checkpoint, result, rows, unfinished
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from variants import each, has_flag, kind_of, tiny_args, where
 
 from algos import ppo_continuous as ppo

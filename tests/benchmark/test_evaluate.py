@@ -16,8 +16,7 @@ from PIL import Image, ImageGrab, ImageSequence
 from algos import ppo_continuous as ppo
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import read_rows
-from benchmark.evaluate import __main__ as evaluate
-from benchmark.evaluate import watching
+from benchmark.evaluate import __main__ as evaluate, watching
 from benchmark.report.scores import collect_scores
 
 

@@ -9,8 +9,7 @@ import pytest
 import toy_envs
 from fake_runs import write_run
 from helpers import result, toy_args
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from algos import ppo_continuous as ppo
 from benchmark.common.cli import ToolError

@@ -10,14 +10,12 @@ import numpy as np
 import psutil
 import pytest
 from helpers import rows, skip_if_peer_is_broken
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import EPISODES, RETURN, read_args
 from benchmark.speed import __main__ as speed
-from benchmark.speed.peers import __main__ as peers
-from benchmark.speed.peers import published
+from benchmark.speed.peers import __main__ as peers, published
 from benchmark.speed.peers.workload import Workload
 from benchmark.speed.race import Finish, TrainingReturn, race_table, run_to_score
 

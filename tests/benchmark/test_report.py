@@ -12,14 +12,12 @@ import numpy as np
 import pytest
 from fake_runs import write_experiment, write_run
 from helpers import start
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from PIL import Image
 
 from benchmark.common.cli import ToolError
 from benchmark.common.run_directories import RETURN, find_run_dirs, latest_progress, read_rows
-from benchmark.report import __main__ as report
-from benchmark.report import plots
+from benchmark.report import __main__ as report, plots
 from benchmark.report.scores import collect_scores
 
 

@@ -7,8 +7,7 @@ import envpool
 import pytest
 from fake_runs import write_experiment, write_run
 
-from benchmark.report import __main__ as report
-from benchmark.report import plots
+from benchmark.report import __main__ as report, plots
 from benchmark.report.atari import RANDOM_AND_HUMAN, atari_game
 from benchmark.report.scores import collect_scores
 

@@ -13,8 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import SCRIPT, SUPPORT, checkpoint, python, result, rows, start, toy_flags, wait_for, wandb_records
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from rich.console import Console
 
 from benchmark.common.cli import ToolError
@@ -22,8 +21,7 @@ from benchmark.common.commands import parse_command
 from benchmark.common.machine import divide
 from benchmark.common.processes import last_error
 from benchmark.report import __main__ as report
-from benchmark.run import __main__ as run
-from benchmark.run import plan, sweep, workers
+from benchmark.run import __main__ as run, plan, sweep, workers
 from benchmark.run.tracking import git_commit
 
 TINY = toy_flags(env_id=None, run_dir=None, num_threads=None)

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 from helpers import SUPPORT
 
-from benchmark.run import __main__ as run
-from benchmark.run import gpus, workers
+from benchmark.run import __main__ as run, gpus, workers
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
 

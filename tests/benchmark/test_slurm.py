@@ -14,12 +14,10 @@ from pathlib import Path
 import psutil
 import pytest
 from helpers import SUPPORT, checkpoint, python, result, rows, toy_flags, wait_for
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from benchmark.common.cli import ToolError
-from benchmark.run import __main__ as run
-from benchmark.run import flags, slurm
+from benchmark.run import __main__ as run, flags, slurm
 
 
 def real_slurm(test):

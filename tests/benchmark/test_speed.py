@@ -17,12 +17,12 @@ from algos import (
     ga3c_atari,
     ppo_atari,
     ppo_atari_lstm,
+    ppo_continuous as ppo,
     ppo_discrete,
     ppo_multimodal,
     sac_continuous,
     sac_her,
 )
-from algos import ppo_continuous as ppo
 from benchmark.common.cli import ToolError
 from benchmark.common.traits import Traits, read_traits
 from benchmark.speed import __main__ as speed

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import filelock
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from benchmark.common.cli import MAX_SEED, ToolError, parse_flags_and_rest
 from benchmark.common.locks import in_use, locked

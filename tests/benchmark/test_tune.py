@@ -10,13 +10,11 @@ import optuna
 import psutil
 import pytest
 from helpers import SUPPORT, python, start, toy_flags, wait_for
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from benchmark.common.cli import ToolError
 from benchmark.run import workers
-from benchmark.tune import __main__ as tune
-from benchmark.tune import study
+from benchmark.tune import __main__ as tune, study
 from benchmark.tune.search_space import Range, parse_space, suggest
 
 FORK = ["--command", "python fork.py", "--num-seeds", "1", "--final-seeds", "2", "--workers", "2"]

@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 import toy_envs
 from helpers import ROOT, SCRIPT, SUPPORT, python, result
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from variants import (
     SCRIPTS,
     TOYS,

@@ -8,21 +8,21 @@ import pytest
 import torch
 from helpers import checkpoint, pixel_args, replay_args, result, toy_args, unfinished
 
-from algos import a2c_continuous as a2c
 from algos import (
+    a2c_continuous as a2c,
     acer_continuous,
     acktr_continuous,
+    avg_ppo_continuous as apo,
     ddpg_continuous,
     dqn_atari,
     dqn_discrete,
     ppo_atari,
     ppo_atari_lstm,
+    ppo_continuous as ppo,
+    ppo_discrete as discrete,
     ppo_multimodal,
     sac_continuous,
 )
-from algos import avg_ppo_continuous as apo
-from algos import ppo_continuous as ppo
-from algos import ppo_discrete as discrete
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 compiler = pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="needs a C++ compiler")

@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from helpers import SCRIPT
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from variants import tiny_args
 
 from algos import ppo_continuous as ppo

@@ -18,8 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from variants import each, failure, has_flag, kind_of, tiny_args, tiny_flags
 from whole_runs import assert_one_unbroken_run, files_in, updates_in
 
-from algos import ppo_continuous as ppo
-from algos import sac_continuous
+from algos import ppo_continuous as ppo, sac_continuous
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 once = each("ppo_continuous")
