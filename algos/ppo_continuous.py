@@ -17,7 +17,7 @@ Departures from the paper:
   - The actor's learning rate follows a desired KL, and hidden layers take Muon's steps (see `PolicyOptimizer`).
   - The next batch is played during the update, by weights that are one update old (see `play`).
   - The entropy bonus pays for noise only up to a limit, and the noise is made to shrink near the end.
-  - The networks have layer normalisation, and the defaults favour few, large gradient steps.
+  - The critic has layer normalisation, as has an actor with many inputs. Gradient steps are few and large.
 """
 
 # /// script
@@ -109,7 +109,7 @@ class Args:
     max_grad_norm: Positive = 0.5  # longer gradients are scaled down to this
     target_kl: Positive | None = None  # skip a batch's remaining epochs once the policy has moved this far
     hidden_size: Size | None = None  # width of the hidden layers; if unset, 64 in the actor, 128 in the critic
-    tanh_actor: bool = False  # the paper's actor, in place of one with layer normalisation and SiLUs
+    tanh_actor: bool | Derived = None  # the paper's actor, or else a layer-normalised one; if unset, up to 50 inputs
     init_noise: Positive = 1.2  # initial length of the action noise over all dimensions, with the bounds at -1 and 1
     noise_decay: NonNegative = 1.0  # how much is taken off the noise's log std, nearly all of it near the end
     critic_only: list[str] = field(default_factory=list)  # entries of a Dict observation that the actor must not see
@@ -236,7 +236,7 @@ class Spaces:
 
 
 def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, refuse what this script cannot train, and settle the discount."""
+    """Look at one environment, refuse what this script cannot train, and settle the flags that depend on it."""
     with contextlib.closing(make_pool(args, seeds=[0])) as pool:
         observations, actions = pool.single_observation_space, pool.single_action_space
         if args.gamma is None:  # it looks a fifth of an episode ahead
@@ -250,6 +250,7 @@ def read_spaces(args: Args) -> Spaces:
     spaces = Spaces(entries, actions.low.tolist(), actions.high.tolist(), actions.dtype.name, vars(actions).get("form"))
     if 4 * args.batch_size * (2 * spaces.obs_size + spaces.action_size + 2) > 2 * 2**30:
         raise UsageError("a rollout would take more than 2 GiB. Lower --num-envs or --num-steps.")
+    args.tanh_actor = spaces.obs_size <= 50 if args.tanh_actor is None else args.tanh_actor  # it is slow to fit more
     return spaces
 
 
@@ -562,7 +563,7 @@ def update(loss_fn: Callable[[Batch], Any], optimizer: PolicyOptimizer, batch: B
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
-    args, derived = replace(args), ["gamma"] if args.gamma is None else []
+    args, derived = replace(args), [name for name in ("gamma", "tanh_actor") if getattr(args, name) is None]
     spaces = read_spaces(args)
     device = set_up_torch(args)
     agent = Agent(args, spaces).to(device)
@@ -572,7 +573,8 @@ def train(args: Args) -> Path:
     loss_fn = maybe_compile(lambda batch: ppo_loss(agent, batch, args), args)
 
     state = {"agent": agent, "optimizer": optimizer}
-    with Run(args, spaces, device, state, num_envs=args.num_envs, gamma=args.gamma, derived=derived) as run:
+    chosen = dict(num_envs=args.num_envs, gamma=args.gamma, tanh_actor=args.tanh_actor, derived=derived)
+    with Run(args, spaces, device, state, **chosen) as run:
         if not run.start():
             return run.dir
         with run.open_envs(args) as envs, ThreadPoolExecutor(max_workers=1) as thread:

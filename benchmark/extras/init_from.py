@@ -63,8 +63,9 @@ def attach(run: Any, script: Any) -> None:
     if is_new := not (run.path / "checkpoint.pt").exists():
         load_source(run, script, run.args.init_from)
     else:
-        with contextlib.suppress(script.UsageError, script.RunError):  # a resume does not need the source
-            fit_to(run, *script.load_run(run.args.init_from))
+        for source in (run.args.init_from, run.path):  # a resume does not need the source
+            with contextlib.suppress(script.UsageError, script.RunError):
+                fit_to(run, *script.load_run(source))
     origin = run.config.get("origin")
 
     def begin() -> None:

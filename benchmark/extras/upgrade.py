@@ -150,22 +150,25 @@ def observation_space(env_id: str, kwargs: str) -> Any:
 
 
 def fit_to(run: Any, config: dict[str, Any], checkpoint: dict[str, Any]) -> None:
-    """Let a new run start from an upgraded one with no further flags. Call it before the directory is claimed."""
-    if "implied" in config and hasattr(run.args, "tanh_actor"):
-        rebuild_agent(run, run.args.hidden_size or config["implied"]["hidden_size"])
+    """Let a new run start from a stored one with no further flags. Call it before the directory is claimed."""
+    if "implied" in config and hasattr(run.args, "tanh_actor"):  # 35cbc67's PPO had a tanh actor, and one width
+        rebuild_agent(run, tanh_actor=True, hidden_size=run.args.hidden_size or config["implied"]["hidden_size"])
+    elif "tanh_actor" in run.config.get("derived", ()) and run.args.tanh_actor != config["args"].tanh_actor:
+        rebuild_agent(run, tanh_actor=config["args"].tanh_actor)
     saved, now = checkpoint["spaces"], run.spaces
     if getattr(now, "mask_columns", None) and not saved.mask_columns and now.discrete == saved.discrete:
         add_mask(run, checkpoint)
 
 
-def rebuild_agent(run: Any, hidden_size: int | None) -> None:
-    """35cbc67's PPO had a tanh actor, and one width. `train` holds these objects, so they are built again in place."""
+def rebuild_agent(run: Any, **flags: Any) -> None:
+    """`train` holds the agent and its optimizer, so they are built again in place."""
     script, args, agent = sys.modules[type(run).__module__], run.args, run.state["agent"]
-    flags = {"tanh_actor": True, "hidden_size": hidden_size}
     vars(args).update(flags)
     type(agent).__init__(agent, args, run.spaces)
     type(run.state["optimizer"]).__init__(run.state["optimizer"], agent.to(run.device), args)
     run.config["args"] |= flags
+    for record in (run.facts, run.config):
+        record["tanh_actor"] = args.tanh_actor
     run.config["layers"] = script.list_layers(agent)
 
 

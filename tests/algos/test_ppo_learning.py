@@ -2,12 +2,13 @@
 
 import json
 import math
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import toy_envs
-from helpers import checkpoint, config, load_agent, python, result, rows, same_weights, toy_args
+from helpers import checkpoint, config, load_agent, python, result, rows, same_weights, toy_args, unfinished
 
 from algos import ppo_continuous as ppo
 
@@ -176,6 +177,23 @@ def test_the_discount_follows_the_time_limit_unless_the_flag_is_given(limit, giv
     args = toy_args(env_kwargs=dict(max_episode_steps=limit), gamma=given, total_timesteps=64, eval_episodes=0)
     assert config(ppo.train(args))["args"]["gamma"] == gamma and args.gamma == given
     assert given is not None or f"num envs 4 | gamma {gamma}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("env_id", "given", "layer"),
+    [("Hopper-v4", None, "Tanh"), ("Humanoid-v4", None, "LayerNorm"), ("Hopper-v4", False, "LayerNorm")],
+)
+def test_the_actor_follows_the_number_of_inputs_unless_the_flag_is_given(env_id, given, layer):
+    run = ppo.train(toy_args(env_id=env_id, tanh_actor=given, total_timesteps=64, eval_episodes=0))
+    assert ["actor.1", layer] in config(run)["layers"] and config(run)["args"]["tanh_actor"] == (layer == "Tanh")
+
+
+def test_a_run_that_starts_from_another_takes_its_actor_and_resumes_without_it(monkeypatch):
+    source = ppo.train(toy_args(tanh_actor=False, eval_episodes=0))
+    args = toy_args(init_from=source, run_dir=Path("run"))
+    unfinished(monkeypatch, args)
+    (source / "checkpoint.pt").unlink()
+    assert result(ppo.train(args))["eval_returns"] == [5, 5] and ["actor.1", "LayerNorm"] in config("run")["layers"]
 
 
 def test_train_return_covers_the_last_tenth(monkeypatch):

@@ -121,7 +121,7 @@ def test_the_scale_has_a_ceiling():
 @pytest.mark.parametrize("desired", [0.001, 0.01])  # so far apart that no fixed rate passes with both
 def test_the_kl_settles_near_the_desired_one_with_any_number_of_actions(actions, desired):
     task = dict(low=[-1] * actions, high=[1] * actions, best=[0.3] * actions)
-    settings = dict(desired_kl=desired, anneal_lr=False, noise_decay=0, total_timesteps=64 * 60)
+    settings = dict(desired_kl=desired, anneal_lr=False, noise_decay=0, tanh_actor=False, total_timesteps=64 * 60)
     kls = [row["losses/approx_kl"] for row in rows(ppo.train(toy_args("Target-v0", task, **settings)))]
     assert desired / 3 < np.median(kls[20:]) < desired * 3
 

@@ -100,8 +100,8 @@ def test_other_spaces_and_networks_are_refused_and_leave_nothing(monkeypatch):
     with pytest.raises(ppo.UsageError, match="holds a different run: --init-from was None"):
         ppo.train(toy_args(total_timesteps=64, init_from=source, run_dir=source))
     assert contents(source) == before
-    monkeypatch.setattr(torch.nn, "SiLU", torch.nn.ELU)
-    assert "agent.actor.2 was SiLU, now ELU" in refusal()
+    monkeypatch.setattr(torch.nn, "Tanh", torch.nn.ELU)
+    assert "agent.actor.1 was Tanh, now ELU" in refusal()
 
 
 @pytest.mark.slow

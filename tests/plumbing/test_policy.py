@@ -27,7 +27,7 @@ def edited(old, new):
 
 def test_a_run_is_not_loaded_into_other_layers(cheetah):
     with pytest.raises(ValueError, match=re.escape(f"other layers than this script. Load it with {cheetah}/script.py")):
-        edited("nn.SiLU()", "nn.ReLU()").load_policy(cheetah)
+        edited("nn.Tanh()", "nn.ReLU()").load_policy(cheetah)
 
 
 def test_an_edit_that_the_layers_do_not_show_gets_a_warning(cheetah):

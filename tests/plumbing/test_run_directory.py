@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import signal
 import sys
@@ -99,12 +98,11 @@ def test_a_signal_does_not_wait_for_a_slow_rollout_and_the_directory_is_locked(s
 
 @each_kind
 def test_a_signal_during_the_update_saves_the_state_before_it(script):
-    torch.optim.Adam([torch.zeros(1)])  # torch adds the hooks to a class's `step` only once it has an instance
     args, handler = tiny_args(script, run_dir=Path("run")), signal.getsignal(signal.SIGINT)
-    in_first_batch, updates = updates_in(64, args), itertools.count()
+    in_first_batch = updates_in(64, args)
 
-    def interrupt(*_):
-        if next(updates) == in_first_batch + 2:
+    def interrupt(optimizer, *_):
+        if any(state["step"] >= in_first_batch + 2 for state in optimizer.state.values()):
             signal.raise_signal(signal.SIGINT)
 
     with register_optimizer_step_pre_hook(interrupt), pytest.raises(SystemExit, match="130"):
