@@ -75,12 +75,14 @@ Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter on
 
 PRESETS = {  # for each flag that --preset sets: its value for a CPU, and the paper's
     "num_envs": (4, 1),
-    "learning_starts": (2000, 10_000),
+    "learning_starts": (5000, 10_000),
     "train_frequency": (4.0, 1.0),
-    "batch_size": (256, 512),
+    "batch_size": (128, 512),
     "learning_rate": (1.5e-3, 3e-4),
     "lr_decay": (0.8, 0.5),
-    "n_step": (3, 1),
+    "n_step": (2, 1),
+    "tau": (0.02, 0.01),
+    "target_sigma": (0.22, 0.15),
     "hidden_size": (128, 256),
     "expansion": (2, 4),
     "num_blocks": (1, 2),
@@ -104,14 +106,14 @@ class Args:
     learning_rate: NonNegative | Derived = None  # Adam's step size
     lr_decay: ZeroToOne | Derived = None  # share of it that is lost by the end
     n_step: Size | Derived = None  # rewards that a target sums before it bootstraps
+    tau: ZeroToOne | Derived = None  # Polyak averaging: how far the target critics move towards the critics
+    target_sigma: Annotated[float, Field(gt=0, le=0.4)] | Derived = None  # aim for the entropy of a Gaussian this wide
     hidden_size: Size | Derived = None  # width of the critics; the actor has half of it
     expansion: Annotated[int, Field(ge=1, le=16)] | Derived = None  # how much wider a residual block is inside
     num_blocks: Annotated[int, Field(ge=1, le=100)] | Derived = None  # residual blocks in each network
     buffer_size: PositiveInt = 1_000_000  # steps that the replay buffer holds
     gamma: ZeroToOne = 0.99  # discount factor
-    tau: ZeroToOne = 0.01  # Polyak averaging: how far the target critics move towards the critics
     alpha: Positive = 0.01  # the temperature, which is the weight of the entropy bonus, at the start
-    target_sigma: Annotated[float, Field(gt=0, le=0.4)] = 0.15  # the target entropy is that of a Gaussian this wide
     max_hold: Size = 16  # the most steps for which the exploration noise stays the same
     critic_only: list[str] = field(default_factory=list)  # entries of a Dict observation that the actor must not see
     mixed_precision: bool | None = None  # run the hidden layers in bfloat16; if unset, where the hardware has it
@@ -592,10 +594,8 @@ def actor_loss(agent: Agent, batch: Transitions, noise: Tensor, args: Args) -> d
     logits = torch.stack([frozen(critic, torch.cat([obs, actions], 1)) for critic in agent.critics])
     values, entropy = (logits.softmax(-1) @ agent.atoms).amin(0), -log_probs.detach().mean()
     target_entropy = actions.shape[1] * math.log(args.target_sigma * math.sqrt(2 * math.pi * math.e))
-    losses = dict(
-        actor_loss=(alpha * log_probs - values).mean(), alpha_loss=agent.log_alpha * (entropy - target_entropy)
-    )
-    return losses | dict(entropy=entropy, alpha=alpha)
+    loss, alpha_loss = (alpha * log_probs - values).mean(), agent.log_alpha * (entropy - target_entropy)
+    return dict(actor_loss=loss, alpha_loss=alpha_loss, entropy=entropy, alpha=alpha)
 
 
 @torch.no_grad()

@@ -23,7 +23,15 @@ from benchmark.common.traits import read_traits
 from benchmark.run.plan import ask_script
 from benchmark.speed.contenders import CONTENDERS, RACERS, USUAL, peer_words, usual_racers
 from benchmark.speed.peers.published import TASKS
-from benchmark.speed.race import PATIENCE, Finishes, finish_table, race_table, run_to_score
+from benchmark.speed.race import (
+    PATIENCE,
+    RECENT_EPISODES,
+    RECENT_OFF_POLICY,
+    Finishes,
+    finish_table,
+    race_table,
+    run_to_score,
+)
 from benchmark.speed.rates import Timings, execute, read_timing, round_table, speed_table
 
 MIN_BATCHES = 4  # that any contender runs, its warm-up included
@@ -78,7 +86,7 @@ def check_flags(args: Flags, script_flags: list[str]) -> None:
 
 def installed_contenders(args: Flags) -> list[str]:
     """One that was asked for by name is never left out in silence."""
-    usual = USUAL if args.to_score is None else usual_racers(args.env_id)
+    usual = USUAL if args.to_score is None else usual_racers(args.env_id, read_traits(args.script))
     names = [*args.scripts, *dict.fromkeys(usual if args.against is None else args.against)]
     if missing := [name for name in names if not importlib.util.find_spec(CONTENDERS[name].needs)]:
         advice = f"{', '.join(missing)}: not installed. They need the peers extra: pip install -e '.[peers]'"
@@ -152,6 +160,7 @@ def race(names: list[str], args: Flags, flags: list[str], sample: Path, score: f
         execute(peer_words(f"race:{name}", sample, 1, sample.parent / name), sample.parent / name)
 
     finishes: Finishes = {name: [] for name in names}
+    episodes = RECENT_OFF_POLICY if read_traits(args.script).off_policy else RECENT_EPISODES
     for seed in range(1, (args.rounds or RACE_SEEDS) + 1):
         folder = sample.parent / f"seed-{seed}"
         for name in names:  # the script first, since its time limits the others'
@@ -160,7 +169,7 @@ def race(names: list[str], args: Flags, flags: list[str], sample: Path, score: f
             else:
                 words = [str(args.scripts[name]), *flags, f"--seed={seed}", f"--run-dir={folder / name}"]
             limit = math.inf if name == "script" else PATIENCE * finishes["script"][-1].seconds
-            finish = run_to_score(words, folder / name, score, limit)
+            finish = run_to_score(words, folder / name, score, limit, episodes)
             finishes[name].append(finish)
             progress = f"{finish.steps:,} steps, return {Number(finish.training_return, ',.1f')}"
             print(f"seed {seed}, {name}: {finish.outcome} after {finish.seconds:.1f} s, {progress}", flush=True)

@@ -69,9 +69,10 @@ RACERS = {
 }
 
 
-def usual_racers(env_id: str) -> list[str]:
+def usual_racers(env_id: str, traits: Traits) -> list[str]:
     """One environment steps faster in Gymnasium, but its Humanoid-v4 observes contact forces that envpool's lacks."""
-    return ["rl_games", "sb3-envpool" if env_id == "Humanoid-v4" else "sb3"]
+    sb3 = "sb3-envpool" if env_id == "Humanoid-v4" else "sb3"
+    return [sb3] if traits.off_policy else ["rl_games", sb3]
 
 
 def peer_words(name: str, sample: Path, steps: int, out_dir: Path) -> list[str]:

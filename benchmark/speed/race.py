@@ -18,20 +18,20 @@ from benchmark.common.tables import NOT_AVAILABLE, Entry, Number, Table
 from benchmark.speed.contenders import POLL_SECONDS, RACERS, launch
 
 RECENT_EPISODES = 128  # those under way included
-MIN_FINISHED = 64  # of them, however many environments there are
+RECENT_OFF_POLICY = 12  # the same for a race of off-policy learners, whose whole run may have only 100
 PATIENCE = 3  # times the script's time, after which another contender is stopped
 
 
 class TrainingReturn:
-    """The mean return of the last RECENT_EPISODES episodes, of which one in each environment has no return yet.
+    """The mean return of the last `episodes`, of which one in each environment has no return yet.
 
     With n environments an episode of length L is spread over n L steps of training, so its return describes the
     policy of n L / 2 steps ago. A mean over the last k returns adds k L / 2. Keeping n + k fixed makes that delay
     the same for few environments and for many.
     """
 
-    def __init__(self, num_envs: int) -> None:
-        self.returns: deque[float] = deque(maxlen=max(RECENT_EPISODES - num_envs, MIN_FINISHED))
+    def __init__(self, num_envs: int, episodes: int = RECENT_EPISODES) -> None:
+        self.returns: deque[float] = deque(maxlen=max(episodes - num_envs, episodes // 2))
 
     def add(self, row: dict[str, Any]) -> None:
         """A row of a log holds the mean of its episodes, which then stands for each of them."""
@@ -62,7 +62,9 @@ def whole_lines(path: Path, start: int) -> list[bytes]:
         return [line for line in file.readlines() if line.endswith(b"\n")]
 
 
-def run_to_score(words: list[str], out_dir: Path, score: float, limit: float = math.inf) -> Finish:
+def run_to_score(
+    words: list[str], out_dir: Path, score: float, limit: float = math.inf, episodes: int = RECENT_EPISODES
+) -> Finish:
     """Run `python *words`, which logs to `out_dir`, and kill it at the score or after `limit` seconds."""
     position = 0
     recent: TrainingReturn | None = None
@@ -76,7 +78,7 @@ def run_to_score(words: list[str], out_dir: Path, score: float, limit: float = m
             for line in whole_lines(out_dir / "metrics.jsonl", position):
                 position += len(line)
                 row = json.loads(line)
-                recent = recent or TrainingReturn(read_config(out_dir)["args"]["num_envs"])
+                recent = recent or TrainingReturn(read_config(out_dir)["args"]["num_envs"], episodes)
                 recent.add(row)
                 latest = Finish("budget spent", seconds, row["global_step"], recent.mean)
                 if recent.reaches(score):

@@ -150,6 +150,16 @@ def test_stable_baselines3_races_on_envpool_where_gymnasiums_task_differs(env_id
     assert speed.installed_contenders(speed.Flags(env_id=env_id, to_score=0)) == ["script", "rl_games", sb3]
 
 
+def test_an_off_policy_script_races_stable_baselines3_alone_and_on_fewer_episodes():
+    script = Path(fake())
+    script.write_text('TRAITS = {"off_policy": True}\n' + script.read_text())
+    assert speed.installed_contenders(speed.Flags(script=script, to_score=0)) == ["script", "sb3"]
+    recent = TrainingReturn(num_envs=4, episodes=12)
+    recent.add({RETURN: 0, EPISODES: 50})
+    recent.add({RETURN: 10, EPISODES: 6})
+    assert recent.mean == 7.5 and recent.reaches(7.5)
+
+
 def times_and_speed_ups(ours, theirs):
     """The peer's rows, with the median last. Negative seconds stand for a run that ended short of the score."""
     finishes = {

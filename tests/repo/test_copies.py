@@ -25,6 +25,9 @@ VARIANTS = {
     "ppo_loss": ["ppo_discrete", "ppo_atari ppo_atari_multigpu"],
     "PolicyOptimizer": ["avg_ppo_continuous", "ppo_discrete"],
     "Transitions": ["dqn_atari dqn_discrete", "flash_sac_continuous"],
+    "actor_loss": ["flash_sac_continuous"],
+    "critic_loss": ["flash_sac_continuous"],
+    "project": ["flash_sac_continuous"],
     "play_step": ["dqn_atari"],
     "play": [],
     "allocate": [],
@@ -36,7 +39,6 @@ KEEP_THEIR_KIND = {"Spaces", "Categorical"}
 OWN_HELP = {
     "env_id": {"sac_her", *ATARI},
     "seed": {"appo_atari", "ga3c_atari"},
-    "num_threads": {"ppo_atari_multigpu"},
 }
 
 

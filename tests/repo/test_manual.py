@@ -26,6 +26,7 @@ TOOLS = ["sync", *(path.parent.name for path in ROOT.glob("benchmark/*/__main__.
 OTHER_PROGRAMS_FLAGS = {
     "--node-rank",
     "--master-addr",
+    "--master-port",
     "--nnodes",
     "--nproc-per-node",
     "--standalone",

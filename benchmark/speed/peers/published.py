@@ -1,4 +1,4 @@
-"""The peers of a race: other libraries' PPO, on the settings that they publish for the task.
+"""The peers of a race: other libraries' PPO or SAC, on the settings that they publish for the task.
 
 They take only the task, the seed and the threads from the script. They train for their own budgets, or for
 `work.steps` if that is less. None has a schedule that depends on the budget.
@@ -89,7 +89,7 @@ def zoo_settings(env_id: str) -> dict[str, Any]:
 
 def sb3_zoo(work: Workload, on_envpool: bool = False) -> None:
     import torch
-    from stable_baselines3 import PPO
+    from stable_baselines3 import PPO, SAC
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecNormalize
 
@@ -99,8 +99,11 @@ def sb3_zoo(work: Workload, on_envpool: bool = False) -> None:
         envs = sb3_pool(work.make_pool(num_envs=1, num_threads=1, seed=args.seed))
     else:
         envs = make_vec_env(args.env_id, 1, env_kwargs=args.env_kwargs)
-    normalised = VecNormalize(envs)
-    model = PPO("MlpPolicy", normalised, seed=args.seed, device="cpu", **zoo_settings(args.env_id))
-    normalised.gamma = model.gamma  # as the zoo sets it
+    if work.traits.off_policy:  # hyperparams/sac.yml, at commit 00128b5, changes one default on these tasks
+        model: Any = SAC("MlpPolicy", envs, seed=args.seed, device=work.device, learning_starts=10_000)
+    else:
+        normalised = VecNormalize(envs)
+        model = PPO("MlpPolicy", normalised, seed=args.seed, device="cpu", **zoo_settings(args.env_id))
+        normalised.gamma = model.gamma  # as the zoo sets it
     log_episodes(work, envs, "step_wait", num_envs=1)
     model.learn(min(ZOO_BUDGETS[args.env_id], work.steps))
