@@ -33,7 +33,10 @@ def learn(script, task, env_kwargs=None, **overrides):
 )
 def test_every_part_of_an_action_is_learned_and_comes_in_its_own_form(script, kind):
     actions, best = PARTS[kind]
-    run = learn(script, "Parts-v0", dict(kind=kind), total_timesteps=4000 if kind in ("floats", "mixed") else 1500)
+    settings = dict(total_timesteps={"floats": 8000, "mixed": 4000}.get(kind, 1500))
+    settings |= dict(init_noise=0.5) if kind == "floats" else {}  # wide noise would push the means outwards
+    settings |= dict(reset_cost=0) if script is avg_ppo_continuous else {}  # since every step is a termination
+    run = learn(script, "Parts-v0", dict(kind=kind), **settings)
     for cue in (0, 1):
         action = script.load_policy(run)(cue)
         assert actions.contains(action) and numbers(action) == pytest.approx(numbers(best[cue]), abs=0.2)

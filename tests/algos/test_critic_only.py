@@ -39,6 +39,8 @@ def test_the_loaded_policy_runs_without_the_hidden_entries(script, capsys):
 def test_the_critic_sees_a_hidden_entry_and_the_actor_cannot_use_it(script):
     """The best action is half the cue, so a blind actor loses at least 1/6."""
     settings = dict(critic_only=["cue"], total_timesteps=2000, init_noise=0.5, learning_rate=5e-3, eval_episodes=30)
+    if hasattr(script.Args, "reset_cost"):  # every step is a termination
+        settings |= dict(reset_cost=0, total_timesteps=4000)
     run = script.train(toy_args("Cue-v0", script=script, **settings))
     agent, cues, rest = load_agent(run, script), torch.eye(3), torch.zeros(3, 5)
     if script is ppo_multimodal:

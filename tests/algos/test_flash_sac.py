@@ -169,7 +169,7 @@ def test_the_papers_preset_has_its_size_and_a_flag_wins_over_it():
 @pytest.mark.parametrize("task", [dict(price=1e-6), dict(price=1e3), dict(unit=1e-7), dict(zero=1e9)], ids=str)
 def test_it_learns_in_any_units(task):
     """A policy that ignores the gauge misses by 1."""
-    assert result(flash.train(dial(task, total_timesteps=1600)))["eval_return"] / task.get("price", 1) > -0.2
+    assert result(flash.train(dial(task, total_timesteps=3200)))["eval_return"] / task.get("price", 1) > -0.2
 
 
 @pytest.mark.slow

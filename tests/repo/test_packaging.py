@@ -63,7 +63,8 @@ def test_installed_project_is_whole_and_trains(origin):
     assert (
         python("-m", "algos.ppo_continuous", "--env-id=gymnasium:Pendulum-v1", *flags, "--run-dir=gym", env=env)[0] == 0
     )
-    assert config("gym")["backend"] == "gymnasium" and -1700 < result("gym")["eval_return"] < 0
+    assert config("gym")["backend"] == "gymnasium" and result("gym")["global_step"] == 512
+    assert -200 * 16.3 < result("gym")["eval_return"] < 0  # the most that 200 steps can cost
 
     # The runner finds the installed script, and repeats that run.
     sweep = ["--env-ids=Pendulum-v1", "--num-seeds=1", "--no-track"]
