@@ -102,12 +102,17 @@ def train_one_batch(script: Path, flags: list[str], run_dir: Path) -> dict[str, 
     return read_config(run_dir)
 
 
+def chosen(config: dict[str, Any]) -> list[str]:
+    """The flags that a script chose itself. One that fits --num-envs to its budget records it beside its flags."""
+    return [*config.get("derived", ()), *{"num_envs"} & config.keys()]
+
+
 def derived_flags(script: Path, flags: list[str], env_id: str) -> list[str]:
     """What the script chooses for its real budget. A timed run is shorter, and would choose something else."""
     config = ask_script(Command([sys.executable], script.absolute(), script.read_bytes(), flags), env_id, signals=[])
     if isinstance(config, str):
         raise ToolError(f"{script.name} refuses: {config}")
-    return [f"{as_flag(name)}={config['args'][name]}" for name in config.get("derived", ())]
+    return [f"{as_flag(name)}={config['args'][name]}" for name in chosen(config)]
 
 
 def time_steps(names: list[str], args: Flags, flags: list[str], sample: Path) -> None:
@@ -119,7 +124,7 @@ def time_steps(names: list[str], args: Flags, flags: list[str], sample: Path) ->
     if "learning_starts" in settings:  # the steps before it cost next to nothing, so they must be warm-up
         flags = [*flags, f"--learning-starts={settings['batch_size']}"]
     starts = {name: [str(path), *flags, *read_traits(path).speed_flags] for name, path in args.scripts.items()}
-    if read_config(sample).get("derived"):
+    if chosen(read_config(sample)):
         for name, path in args.scripts.items():
             starts[name] += derived_flags(path, flags, settings["env_id"])
         sample = sample.with_name("derived")

@@ -90,7 +90,7 @@ def test_rounds_alternate_and_each_script_gets_its_own_speed_flags(capsys):
 
 
 def test_a_script_is_timed_on_what_it_derives_from_its_real_budget():
-    chooses = 'dict(args=args | dict(num_envs=2 if "--total-timesteps=1" in sys.argv else 64), derived=["num_envs"]'
+    chooses = 'dict(args=args | dict(num_envs=2 if "--total-timesteps=1" in sys.argv else 64), num_envs=0'
     source = STUB.replace("RATE", "1").replace("dict(args=args", chooses)
     Path("ours.py").write_text(source.replace("sys.argv[-1]", 'next(x for x in sys.argv if "--run-dir" in x)'))
     speed.main("--script ours.py --against --rounds 1".split())
@@ -215,3 +215,10 @@ def test_off_policy_peers_do_the_same_work(script, task, optimisers, tmp_path):
     assert len(steps) == optimisers * (160 - 32) / args.train_frequency
     size = sum(p.numel() for optimizer in set(steps) for p in optimizer.param_groups[0]["params"])
     assert size == sum(p.numel() for p in script.Agent(args, script.read_spaces(args)).parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "num_envs"), [("ppo_continuous", 64), ("avg_ppo_continuous", 32)])
+def test_a_real_script_is_timed_with_the_batch_of_its_whole_budget(script, num_envs):
+    flags = speed.derived_flags(speed.ALGOS / f"{script}.py", [], "HalfCheetah-v4")
+    assert f"--num-envs={num_envs}" in flags

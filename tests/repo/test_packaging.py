@@ -69,6 +69,6 @@ def test_installed_project_is_whole_and_trains(origin):
     # The runner finds the installed script, and repeats that run.
     sweep = ["--env-ids=Pendulum-v1", "--num-seeds=1", "--no-track"]
     status, output = python("-m", "benchmark.run", *sweep, "--", *flags, env=env)
-    assert status == 0 and "| Pendulum-v1 | ppo_continuous |" in output, output
+    assert status == 0 and "| Pendulum-v1 | ppo_continuous |" in " ".join(output.split()), output
     [run_dir] = Path("runs").rglob("seed-1")
     assert result(run_dir)["eval_returns"] == pytest.approx([expected])
