@@ -7,7 +7,7 @@ in their own targets, so everything in them is held to a fixed size: weights, fe
     python flash_sac_continuous.py --env-id Humanoid-v4 --total-timesteps 1e6 --preset paper    # for a GPU
 
 Departures from the paper:
-  - Unless with --preset paper, the networks are smaller and the updates fewer, to suit a CPU.
+  - Unless with --preset paper, networks and updates are cut to suit a CPU, and gamma and the entropy fit the task.
   - Observations are standardised by running moments, in place of a batch normalisation.
   - The actor has layer normalisation: where observations hardly vary, a batch's would leave nothing but noise.
   - The return that sets the rewards' unit goes on through a time limit, as the critics' values do.
@@ -82,7 +82,8 @@ PRESETS = {  # for each flag that --preset sets: its value for a CPU, and the pa
     "lr_decay": (0.8, 0.5),
     "n_step": (2, 1),
     "tau": (0.02, 0.01),
-    "target_sigma": (0.22, 0.15),
+    "gamma": (None, 0.99),  # None follows from the task; see `read_spaces`
+    "target_sigma": (None, 0.15),
     "hidden_size": (128, 256),
     "expansion": (2, 4),
     "num_blocks": (1, 2),
@@ -112,7 +113,7 @@ class Args:
     expansion: Annotated[int, Field(ge=1, le=16)] | Derived = None  # how much wider a residual block is inside
     num_blocks: Annotated[int, Field(ge=1, le=100)] | Derived = None  # residual blocks in each network
     buffer_size: PositiveInt = 1_000_000  # steps that the replay buffer holds
-    gamma: ZeroToOne = 0.99  # discount factor
+    gamma: ZeroToOne | Derived = None  # discount factor; if unset, 1 - 5 / the time limit, from 0.95 to 0.99
     alpha: Positive = 0.01  # the temperature, which is the weight of the entropy bonus, at the start
     max_hold: Size = 16  # the most steps for which the exploration noise stays the same
     critic_only: list[str] = field(default_factory=list)  # entries of a Dict observation that the actor must not see
@@ -233,9 +234,11 @@ class Spaces:
 
 
 def read_spaces(args: Args) -> Spaces:
-    """Look at one environment, and refuse what this script cannot train."""
+    """Look at one environment, refuse what this script cannot train, and settle the flags that depend on it."""
     with contextlib.closing(make_pool(args, seeds=[0])) as pool:
         observations, actions = pool.single_observation_space, pool.single_action_space
+        if args.gamma is None:  # it looks a fifth of an episode ahead, since a longer view takes more updates to learn
+            args.gamma = min(max(1 - 5 / pool.config["max_episode_steps"], 0.95), 0.99)
     entries = list_entries(observations, [])
     has_images = any(entry.is_image for entry in entries)
     if has_images or not (isinstance(actions, gym.spaces.Box) and actions.dtype.kind == "f"):
@@ -245,6 +248,7 @@ def read_spaces(args: Args) -> Spaces:
     spaces = Spaces(entries, actions.low.tolist(), actions.high.tolist(), actions.dtype.name, vars(actions).get("form"))
     if not spaces.bounded.all():
         raise UsageError(f"tanh needs finite bounds to map onto, not {actions}. Add some, or use ppo_continuous.py.")
+    args.target_sigma = args.target_sigma or min(0.55 / math.sqrt(spaces.action_size), 0.22)  # as noises add up
     return spaces
 
 
@@ -304,14 +308,12 @@ class Network(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int, norm: Callable, args: Args, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype, self.embed, self.blocks = dtype, nn.Linear(inputs, width), nn.ModuleList()
-        for _ in range(args.num_blocks):
-            inner = args.expansion * width
+        for inner in [args.expansion * width] * args.num_blocks:
             widen, narrow = nn.Linear(width, inner, bias=False), nn.Linear(inner, width, bias=False)
             self.blocks.append(nn.Sequential(widen, norm(inner), nn.ReLU(True), narrow, norm(width), nn.ReLU(True)))
         self.norm, self.head = nn.RMSNorm(width, eps=1e-6), nn.Linear(width, outputs)
-        for parameter in self.parameters():
-            if parameter.ndim == 2:
-                nn.init.orthogonal_(parameter)
+        for matrix in (p for p in self.parameters() if p.ndim == 2):
+            nn.init.orthogonal_(matrix)
         nn.init.zeros_(self.head.bias)
 
     def forward(self, x: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -337,7 +339,6 @@ def restore_lengths(networks: nn.Module) -> None:
             torch._foreach_div_(parts, torch.cat(parts).norm() / math.sqrt(len(layer.weight)))
 
 
-LOG_STD_MIN, LOG_STD_MAX = -5.0, 2.0  # bounds on the log of the policy's standard deviation
 MAX_VALUE, NUM_ATOMS = 5.0, 101  # a critic predicts the probabilities of so many values, from -MAX_VALUE to MAX_VALUE
 
 
@@ -365,8 +366,7 @@ class Agent(nn.Module):
     def gaussian(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log standard deviation before the squash, each [batch, action_size]."""
         mean, unbounded = self.actor(inputs[:, self.columns]).chunk(2, dim=-1)
-        middle, half_range = (LOG_STD_MAX + LOG_STD_MIN) / 2, (LOG_STD_MAX - LOG_STD_MIN) / 2
-        return mean, middle + half_range * (unbounded / 4).tanh()  # the outputs start with a spread of 1
+        return mean, -1.5 + 3.5 * (unbounded / 4).tanh()  # from -5 to 2. The outputs start with a spread of 1.
 
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
         """Unit Gaussian noise samples the policy, and zero noise gives its median action."""
@@ -664,8 +664,7 @@ class ReturnScale(nn.Module):
 
 def held_noise(size: int, max_hold: int, num_envs: int) -> Iterator[Tensor]:
     """Each environment keeps its noise for k steps, with P(k) ~ 1 / k^2. Fresh noise would mostly cancel itself."""
-    chances = 1 / np.arange(1, max_hold + 1) ** 2
-    noise, left = torch.zeros(num_envs, size), np.zeros(num_envs, int)
+    noise, left, chances = torch.zeros(num_envs, size), np.zeros(num_envs, int), 1 / np.arange(1, max_hold + 1) ** 2
     while True:
         noise = torch.where(torch.from_numpy(left == 0)[:, None], torch.randn_like(noise), noise)
         left = np.where(left == 0, np.random.choice(max_hold, num_envs, p=chances / chances.sum()), left - 1)
@@ -681,6 +680,7 @@ def updates_due(before: int, after: int, args: Args) -> range:
 
 def train(args: Args) -> Path:
     """Train, or go on training, and return the run directory."""
+    args, derived = replace(args), [name for name in ("gamma", "target_sigma") if getattr(args, name) is None]
     spaces = read_spaces(args)
     device = set_up_torch(args)
     shapes = [(spaces.obs_size,), (spaces.obs_size,), (spaces.action_size,), (), ()]
@@ -713,7 +713,8 @@ def train(args: Args) -> Path:
         return {f"losses/{name}": x.detach() for name, x in parts.items()}
 
     state = {"agent": agent, "target": target, "optimizer": optimizer, "steps": replay, "scale": scale}
-    with Run(args, spaces, device, state, precision=str(dtype)) as run:
+    chosen = dict(precision=str(dtype), gamma=args.gamma, target_sigma=args.target_sigma, derived=derived)
+    with Run(args, spaces, device, state, **chosen) as run:
         ReplayFiles(run, "steps")
         if not run.start():
             return run.dir

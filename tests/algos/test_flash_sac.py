@@ -165,6 +165,25 @@ def test_the_papers_preset_has_its_size_and_a_flag_wins_over_it():
     assert (args.batch_size, args.train_frequency, args.learning_rate, args.num_envs) == (512, 1, 3e-4, 2)
 
 
+@pytest.mark.parametrize(
+    ("flags", "gamma", "sigma"),
+    [
+        (dict(env_id="Reacher-v4"), 0.95, 0.22),
+        (dict(env_id="Pendulum-v1"), 0.975, 0.22),
+        (dict(env_id="Humanoid-v4"), 0.99, 0.1334),
+        (dict(env_id="Reacher-v4", preset="paper"), 0.99, 0.15),
+        (dict(env_id="Reacher-v4", gamma=0.0, target_sigma=0.3), 0, 0.3),
+    ],
+    ids=str,
+)
+def test_gamma_and_the_entropy_fit_the_task_unless_they_are_given(flags, gamma, sigma):
+    args = flash.Args(**flags, total_timesteps=8, hidden_size=8, buffer_size=100, eval_episodes=0, cuda=False)
+    given_args, recorded = copy.copy(args), config(flash.train(args))
+    assert (recorded["args"]["gamma"], recorded["args"]["target_sigma"]) == pytest.approx((gamma, sigma), abs=1e-4)
+    assert recorded.get("derived") == (["gamma", "target_sigma"] if len(flags) == 1 else None)
+    assert args == given_args  # so that the same Args can train on another task
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("task", [dict(price=1e-6), dict(price=1e3), dict(unit=1e-7), dict(zero=1e9)], ids=str)
 def test_it_learns_in_any_units(task):
