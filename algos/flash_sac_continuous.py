@@ -692,7 +692,7 @@ def train(args: Args) -> Path:
     agent = Agent(args, spaces, dtype).to(device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizer = GroupAdam(agent, args.learning_rate, apart=dict.fromkeys(["actor", "log_alpha"], args.learning_rate))
-    torch.set_num_threads(count_threads(args, work=sum(p.numel() for p in target.parameters()) * args.batch_size))
+    torch.set_num_threads(count_threads(args, work=sum(p.numel() for p in target[0].parameters()) * args.batch_size))
     critic_loss_fn = maybe_compile(functools.partial(critic_loss, agent, target), args, graphs=False)
     actor_loss_fn = maybe_compile(functools.partial(actor_loss, agent, args=args), args, graphs=False)
 
