@@ -7,7 +7,7 @@ in their own targets, so everything in them is held to a fixed size: weights, fe
     python flash_sac_continuous.py --env-id Humanoid-v4 --total-timesteps 1e6 --preset paper    # for a GPU
 
 Departures from the paper:
-  - Unless with --preset paper, networks and updates are cut to suit a CPU, and gamma and the entropy fit the task.
+  - The default preset is tuned for a CPU's fewer updates. Each flag in `Args` shows its value beside the paper's.
   - Observations are standardised by running moments, in place of a batch normalisation.
   - The actor has layer normalisation: where observations hardly vary, a batch's would leave nothing but noise.
   - The return that sets the rewards' unit goes on through a time limit, as the critics' values do.
@@ -71,23 +71,12 @@ ZeroToOne = Annotated[float, Field(ge=0, le=1)]
 Size = Annotated[int, Field(ge=1, le=16_384)]  # more would only exhaust the memory
 Derived: Any = None  # stands for a value that follows from the budget or the task
 BatchSize = Annotated[int, Field(ge=2, le=10**6)]  # one row has no batch statistics
+Sigma = Annotated[float, Field(gt=0, le=0.4)]  # a wider Gaussian has nearly the entropy of uniform actions
 Period = Annotated[float, Field(ge=0.001)]  # in environment steps; a shorter one would take for ever
 
-PRESETS = {  # for each flag that --preset sets: its value for a CPU, and the paper's
-    "num_envs": (4, 1),
-    "learning_starts": (5000, 10_000),
-    "train_frequency": (4.0, 1.0),
-    "batch_size": (128, 512),
-    "learning_rate": (1.5e-3, 3e-4),
-    "lr_decay": (0.8, 0.5),
-    "n_step": (2, 1),
-    "tau": (0.02, 0.01),
-    "gamma": (None, 0.99),  # None follows from the task; see `read_spaces`
-    "target_sigma": (None, 0.15),
-    "hidden_size": (128, 256),
-    "expansion": (2, 4),
-    "num_blocks": (1, 2),
-}
+
+def by_preset(cpu: Any, paper: Any) -> Any:
+    return field(default=None, metadata={"cpu": cpu, "paper": paper})  # a value of None follows from the task
 
 
 @dataclass
@@ -100,20 +89,24 @@ class Args:
     total_timesteps: PositiveInt = 100_000  # steps summed over all environments, rounded up to a whole batch
 
     preset: Literal["cpu", "paper"] = "cpu"  # sets the flags that are unset: for a CPU, or as published
-    num_envs: Size | Derived = None  # environments stepped together
-    learning_starts: NonNegativeInt | Derived = None  # steps of random actions before the first update
-    train_frequency: Period | Derived = None  # environment steps per update, whatever --num-envs is
-    batch_size: BatchSize | Derived = None  # steps sampled for one update
-    learning_rate: NonNegative | Derived = None  # Adam's step size
-    lr_decay: ZeroToOne | Derived = None  # share of it that is lost by the end
-    n_step: Size | Derived = None  # rewards that a target sums before it bootstraps
-    tau: ZeroToOne | Derived = None  # Polyak averaging: how far the target critics move towards the critics
-    target_sigma: Annotated[float, Field(gt=0, le=0.4)] | Derived = None  # aim for the entropy of a Gaussian this wide
-    hidden_size: Size | Derived = None  # width of the critics; the actor has half of it
-    expansion: Annotated[int, Field(ge=1, le=16)] | Derived = None  # how much wider a residual block is inside
-    num_blocks: Annotated[int, Field(ge=1, le=100)] | Derived = None  # residual blocks in each network
+    num_envs: Size | Derived = by_preset(4, 1)  # environments stepped together
+    learning_starts: NonNegativeInt | Derived = by_preset(5000, 10_000)  # steps of random actions before any update
+    train_frequency: Period | Derived = by_preset(4.0, 1.0)  # environment steps per update, whatever --num-envs is
+    batch_size: BatchSize | Derived = by_preset(192, 512)  # steps sampled for one update
+    learning_rate: NonNegative | Derived = by_preset(4e-3, 3e-4)  # Adam's step size
+    lr_decay: ZeroToOne | Derived = by_preset(0.95, 0.5)  # share of it that is lost by the end
+    n_step: Size | Derived = by_preset(None, 1)  # rewards in a target; if unset, 1, or 3 once an episode terminates
+    tau: ZeroToOne | Derived = by_preset(0.02, 0.01)  # how far the target critics move towards the critics, at first
+    final_tau: ZeroToOne | Derived = by_preset(0.16, 0.01)  # and by the end, as the critics' steps shrink
+    pessimism: ZeroToOne | Derived = by_preset(0.5, 1.0)  # 1 believes the lower critic alone, and 0 both alike
+    target_sigma: Sigma | Derived = by_preset(None, 0.15)  # aim for the entropy of a Gaussian this wide, at first
+    sigma_decay: Annotated[float, Field(ge=0, lt=1)] | Derived = by_preset(0.7, 0.0)  # share of it lost by the end
+    hidden_size: Size | Derived = by_preset(128, 256)  # width of the critics; the actor has half of it
+    expansion: Annotated[int, Field(ge=1, le=16)] | Derived = by_preset(2, 4)  # how much wider a block is inside
+    num_blocks: Annotated[int, Field(ge=1, le=100)] | Derived = by_preset(1, 2)  # residual blocks in each network
+    batch_norm: bool | None = by_preset(False, True)  # in the critics; layer normalisation takes half the work
     buffer_size: PositiveInt = 1_000_000  # steps that the replay buffer holds
-    gamma: ZeroToOne | Derived = None  # discount factor; if unset, 1 - 5 / the time limit, from 0.95 to 0.99
+    gamma: ZeroToOne | Derived = by_preset(None, 0.99)  # discount factor; if unset, it follows from the time limit
     alpha: Positive = 0.01  # the temperature, which is the weight of the entropy bonus, at the start
     max_hold: Size = 16  # the most steps for which the exploration noise stays the same
     critic_only: list[str] = field(default_factory=list)  # entries of a Dict observation that the actor must not see
@@ -145,9 +138,8 @@ class Args:
 
     def __post_init__(self) -> None:
         check_args(self)
-        for name, (cpu, paper) in PRESETS.items():
-            if getattr(self, name) is None:
-                setattr(self, name, paper if self.preset == "paper" else cpu)
+        for unset in (entry for entry in fields(self) if getattr(self, entry.name) is None):
+            setattr(self, unset.name, unset.metadata.get(self.preset))
 
 
 @dataclass
@@ -307,7 +299,7 @@ class Network(nn.Module):
 
     def __init__(self, inputs: int, width: int, outputs: int, norm: Callable, args: Args, dtype: torch.dtype) -> None:
         super().__init__()
-        self.dtype, self.embed, self.blocks = dtype, nn.Linear(inputs, width), nn.ModuleList()
+        self.dtype, self.kind, self.embed, self.blocks = dtype, norm, nn.Linear(inputs, width), nn.ModuleList()
         for inner in [args.expansion * width] * args.num_blocks:
             widen, narrow = nn.Linear(width, inner, bias=False), nn.Linear(inner, width, bias=False)
             self.blocks.append(nn.Sequential(widen, norm(inner), nn.ReLU(True), narrow, norm(width), nn.ReLU(True)))
@@ -317,7 +309,8 @@ class Network(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def forward(self, x: Tensor, rows: slice = slice(None)) -> Tensor:
-        """The outputs for `rows`. The others only count in the batch statistics."""
+        """The outputs for `rows`. The others only count in the batch statistics, if there are any."""
+        x, rows = (x[rows], slice(None)) if self.kind is nn.LayerNorm else (x, rows)
         with torch.autocast(x.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16, cache_enabled=False):
             x = self.embed(x)
             for block in self.blocks:
@@ -347,15 +340,15 @@ class Agent(nn.Module):
 
     def __init__(self, args: Args, spaces: Spaces, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.obs_norm = Normaliser(spaces.obs_size)
+        self.obs_norm, self.pessimism = Normaliser(spaces.obs_size), args.pessimism
         seen = spaces.without(args.critic_only)
         columns = np.repeat([x in seen for x in spaces.entries], [x.size for x in spaces.entries]).nonzero()[0]
         self.columns = columns.tolist() if args.critic_only else slice(None)  # that the actor sees
         inputs, width = spaces.obs_size + spaces.action_size, args.hidden_size
         self.actor = Network(len(columns), width // 2 or 1, 2 * spaces.action_size, nn.LayerNorm, args, dtype)
         # A wide epsilon keeps a feature that hardly varies from magnifying the lag of the running statistics.
-        batch_norm = functools.partial(nn.BatchNorm1d, eps=0.01, momentum=0.05)
-        self.critics = nn.ModuleList(Network(inputs, width, NUM_ATOMS, batch_norm, args, dtype) for _ in range(2))
+        norm = functools.partial(nn.BatchNorm1d, eps=0.01, momentum=0.05) if args.batch_norm else nn.LayerNorm
+        self.critics = nn.ModuleList(Network(inputs, width, NUM_ATOMS, norm, args, dtype) for _ in range(2))
         self.log_alpha = nn.Parameter(torch.tensor(math.log(args.alpha)))
         self.atoms = nn.Buffer(torch.linspace(-MAX_VALUE, MAX_VALUE, NUM_ATOMS))
         restore_lengths(self)
@@ -367,6 +360,11 @@ class Agent(nn.Module):
         """The mean and the log standard deviation before the squash, each [batch, action_size]."""
         mean, unbounded = self.actor(inputs[:, self.columns]).chunk(2, dim=-1)
         return mean, -1.5 + 3.5 * (unbounded / 4).tanh()  # from -5 to 2. The outputs start with a spread of 1.
+
+    def combine(self, logits: list[Tensor]) -> Tensor:
+        """Mix two critics' distributions, [batch, atoms]. The lower counts more, as the actor seeks out errors."""
+        first, second = (x.softmax(-1) for x in logits)
+        return first.lerp(second, 0.5 + 0.5 * self.pessimism * ((first - second).detach() @ self.atoms).sign()[:, None])
 
     def act(self, obs: Tensor, noise: Tensor) -> Tensor:
         """Unit Gaussian noise samples the policy, and zero noise gives its median action."""
@@ -527,17 +525,17 @@ class Transitions(NamedTuple):
     discounts: Tensor  # [batch], gamma to the number of those rewards, or 0 if the task ended
 
 
-def look_ahead(pending: Rows, obs: np.ndarray, actions: np.ndarray, step: "Step", args: Args) -> Rows:
+def look_ahead(pending: Rows, obs: np.ndarray, actions: np.ndarray, step: "Step", gamma: float, n_step: int) -> Rows:
     """The `Transitions` that this step completes. `pending` keeps those that wait for later rewards."""
     new = np.flatnonzero(step.real)
     rows = {"env": new, "obs": obs[new], "actions": actions[new], "returns": np.zeros(len(new)), "length": 0 * new}
     rows = {name: np.concatenate([pending.get(name, column[:0]), column]) for name, column in rows.items()}
     env, real = rows["env"], step.real[rows["env"]]
-    rows["returns"] += np.where(real, args.gamma ** rows["length"] * step.rewards[env], 0)
+    rows["returns"] += np.where(real, gamma ** rows["length"] * step.rewards[env], 0)
     rows["length"] += real  # the number of rewards in the return
-    ready = real & ((rows["length"] == args.n_step) | step.done[env])
+    ready = real & ((rows["length"] == n_step) | step.done[env])
     pending.update({name: column[~ready] for name, column in rows.items()})
-    rows |= dict(next_obs=step.next_obs[env], discounts=args.gamma ** rows["length"] * ~step.terminated[env])
+    rows |= dict(next_obs=step.next_obs[env], discounts=gamma ** rows["length"] * ~step.terminated[env])
     return {name: rows[name][ready] for name in Transitions._fields}
 
 
@@ -572,28 +570,27 @@ def project(probs: Tensor, values: Tensor) -> Tensor:
 def critic_loss(agent: Agent, target: nn.ModuleList, batch: Transitions, noise: Tensor) -> dict[str, Tensor]:
     """The cross-entropy to the distribution of  return + discount * (Z(next_obs, a') - alpha * log p(a')).
 
-    a' is drawn from the policy, and Z is the prediction of the target critic with the lower mean. Unlike a squared
-    error's, the gradient is bounded. Both halves of a transition pass together, to be normalised alike.
+    a' is drawn from the policy, and Z is the target critics' prediction. Unlike a squared error's, the gradient is
+    bounded. Both halves of a transition pass together, so that a batch normalisation treats them alike.
     """
     obs, next_obs, size = agent.normalise(batch.obs), agent.normalise(batch.next_obs), len(batch.obs)
     with torch.no_grad():
         next_actions, next_log_probs = squash(*agent.gaussian(next_obs), noise)
         both = torch.cat([torch.cat([obs, batch.actions], 1), torch.cat([next_obs, next_actions], 1)])
-        first, second = (critic(both, slice(size, None)).softmax(-1) for critic in target)  # [batch, atoms]
-        next_probs = torch.where((first @ agent.atoms < second @ agent.atoms)[:, None], first, second)
+        next_probs = agent.combine([critic(both, slice(size, None)) for critic in target])  # [batch, atoms]
         next_values = agent.atoms - agent.log_alpha.exp() * next_log_probs[:, None]
         targets = project(next_probs, batch.returns[:, None] + batch.discounts[:, None] * next_values)
     log_probs = torch.stack([critic(both, slice(size)) for critic in agent.critics]).log_softmax(-1)
     return {"qf_loss": -(targets * log_probs).sum(-1).mean(), "target_values": targets.mean(0) @ agent.atoms}
 
 
-def actor_loss(agent: Agent, batch: Transitions, noise: Tensor, args: Args) -> dict[str, Tensor]:
-    """The actor maximises the lower critic's mean, plus alpha times its entropy. Alpha steers that to its target."""
+def actor_loss(agent: Agent, batch: Transitions, noise: Tensor, sigma: Tensor) -> dict[str, Tensor]:
+    """The actor maximises the critics' value, plus alpha times its entropy. Alpha steers that to a Gaussian's."""
     obs, alpha = agent.normalise(batch.obs), agent.log_alpha.detach().exp()
     actions, log_probs = squash(*agent.gaussian(obs), noise)
-    logits = torch.stack([frozen(critic, torch.cat([obs, actions], 1)) for critic in agent.critics])
-    values, entropy = (logits.softmax(-1) @ agent.atoms).amin(0), -log_probs.detach().mean()
-    target_entropy = actions.shape[1] * math.log(args.target_sigma * math.sqrt(2 * math.pi * math.e))
+    logits = [frozen(critic, torch.cat([obs, actions], 1)) for critic in agent.critics]
+    values, entropy = agent.combine(logits) @ agent.atoms, -log_probs.detach().mean()
+    target_entropy = actions.shape[1] * torch.log(sigma * math.sqrt(2 * math.pi * math.e))
     loss, alpha_loss = (alpha * log_probs - values).mean(), agent.log_alpha * (entropy - target_entropy)
     return dict(actor_loss=loss, alpha_loss=alpha_loss, entropy=entropy, alpha=alpha)
 
@@ -692,12 +689,12 @@ def train(args: Args) -> Path:
     agent = Agent(args, spaces, dtype).to(device)
     target = copy.deepcopy(agent.critics).requires_grad_(False)
     optimizer = GroupAdam(agent, args.learning_rate, apart=dict.fromkeys(["actor", "log_alpha"], args.learning_rate))
-    torch.set_num_threads(count_threads(args, work=sum(p.numel() for p in target[0].parameters()) * args.batch_size))
+    torch.set_num_threads(count_threads(args, sum(p.numel() for p in target[0].parameters()) * args.batch_size / 2))
     critic_loss_fn = maybe_compile(functools.partial(critic_loss, agent, target), args, graphs=False)
-    actor_loss_fn = maybe_compile(functools.partial(actor_loss, agent, args=args), args, graphs=False)
+    actor_loss_fn = maybe_compile(functools.partial(actor_loss, agent), args, graphs=False)
 
-    def update(number: int) -> dict[str, Tensor]:
-        """A step. The critics use the batch's statistics in their own loss, and running ones in the actor's."""
+    def update(number: int, progress: float) -> dict[str, Tensor]:
+        """A step. Batch normalisation uses the batch's statistics in the critics' loss, and running ones after."""
         rows = replay.get(np.random.randint(replay.first, replay.count, args.batch_size))
         rows["returns"] /= scale.unit()
         batch = Transitions(**{name: torch.from_numpy(column).to(device) for name, column in rows.items()})
@@ -705,11 +702,12 @@ def train(args: Args) -> Path:
         parts = critic_loss_fn(batch, torch.randn_like(batch.actions))
         agent.critics.eval()
         if number % 2 == 0:  # the actor learns half as often
-            parts |= actor_loss_fn(batch, torch.randn_like(batch.actions))
+            sigma = torch.tensor(args.target_sigma * (1 - args.sigma_decay) ** progress, device=device)
+            parts |= actor_loss_fn(batch, torch.randn_like(batch.actions), sigma)
         torch.stack([x for name, x in parts.items() if name.endswith("_loss")]).sum().backward()
         optimizer.step()
         restore_lengths(agent.critics if number % 2 else agent)
-        soft_update(target, agent.critics, args.tau)
+        soft_update(target, agent.critics, args.tau + (args.final_tau - args.tau) * progress)
         return {f"losses/{name}": x.detach() for name, x in parts.items()}
 
     state = {"agent": agent, "target": target, "optimizer": optimizer, "steps": replay, "scale": scale}
@@ -720,8 +718,8 @@ def train(args: Args) -> Path:
             return run.dir
         if not updates_due(0, run.total_steps, args):
             print(f"Nothing will be learned: the budget ends within --learning-starts {args.learning_starts}.")
-        noises = held_noise(spaces.action_size, args.max_hold, args.num_envs)
-        pending, recent, losses = Rows(), [], dict[str, Tensor]()
+        pending, recent, noises = Rows(), [], held_noise(spaces.action_size, args.max_hold, args.num_envs)
+        can_end, losses = not replay.columns["discounts"][: len(replay)].all(), dict[str, Tensor]()
         with run.open_envs(args) as envs:
             while (global_step := run.global_step + envs.tally["steps"]) < run.total_steps:
                 # 1. Act, at random until learning starts, unless the policy is trained already
@@ -734,18 +732,20 @@ def train(args: Args) -> Path:
                 with run.timer("simulator"):
                     step = envs.step(spaces.to_bounds(actions))
 
-                # 2. Store the steps in the replay buffer
-                replay.add(look_ahead(pending, obs, actions, step, args))
+                # 2. Store the steps. More rewards in a target bring news of a fall sooner, but add old policies' bias
+                can_end |= bool(step.terminated[step.real].any())
+                replay.add(look_ahead(pending, obs, actions, step, args.gamma, args.n_step or (3 if can_end else 1)))
                 scale.see(step)
                 recent.append(obs[step.real])
 
                 # 3. Learn, with as many updates as those steps have made due
-                learning_rate = args.learning_rate * (1 - args.lr_decay * global_step / run.total_steps)
+                progress = global_step / run.total_steps
+                learning_rate = args.learning_rate * (1 - args.lr_decay * progress)
                 for group in optimizer.param_groups:
                     group["lr"] = learning_rate
                 for number in updates_due(global_step, run.global_step + envs.tally["steps"], args):
                     with run.timer("update"):
-                        losses |= update(number) if len(replay) else {}
+                        losses |= update(number, progress) if len(replay) else {}
 
                 # 4. Update the observations' moments, log, and save when it is time
                 if envs.tally["steps"] >= min(args.batch_size, run.total_steps - run.global_step):

@@ -63,32 +63,77 @@ def test_the_projection_keeps_the_mass_and_the_mean(seed, reward, discount):
     assert (projected @ ATOMS).tolist() == pytest.approx((reward + discount * probs @ ATOMS).tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("terminated", "expected"), [(True, 1.0), (False, 1 + 0.5 * 2)], ids=["ended", "time limit"])
-def test_only_a_termination_drops_the_lower_critics_value(terminated, expected):
-    """The target critics are sure of 3 and of 2, and the step pays 1."""
-    args = args_for(gamma=0.5, alpha=1e-12)
+@pytest.mark.parametrize(
+    ("terminated", "pessimism", "next_value"), [(True, 1, 0), (False, 1, 2), (False, 0.5, 2.25), (False, 0, 2.5)]
+)
+@pytest.mark.parametrize("sure_of", [(80, 70), (70, 80)], ids=str)
+def test_only_a_termination_drops_the_critics_value(terminated, pessimism, next_value, sure_of):
+    """The target critics are sure of 3 and of 2, and the last step of an episode pays 1."""
+    args, expected = args_for(gamma=0.5, alpha=1e-12, pessimism=pessimism), 1 + 0.5 * next_value
     agent = flash.Agent(args, flash.read_spaces(args))
     target = copy.deepcopy(agent.critics)
-    for critic, atom in zip(target, (80, 70)):
+    for critic, atom in zip(target, sure_of):
         critic.head.bias.data[atom] = 1000
     step = step_of([1.0, 1.0], [terminated] * 2, [True] * 2)
-    stored = flash.look_ahead({}, np.zeros((2, 1)), np.zeros((2, 1)), step, args)
+    stored = flash.look_ahead({}, np.zeros((2, 1)), np.zeros((2, 1)), step, args.gamma, 3)
     batch = flash.Transitions(**{name: torch.tensor(column).float() for name, column in stored.items()})
     assert flash.critic_loss(agent, target, batch, torch.zeros(2, 1))["target_values"].item() == pytest.approx(expected)
 
 
 def test_n_step_returns_stop_at_an_episodes_end_and_skip_steps_that_are_not_real():
-    args, pending, stored = args_for(gamma=0.5, n_step=2), {}, []
+    pending, stored = {}, []
     steps = [(1, False, False, True), (99, False, False, False), (2, False, False, True), (4, False, True, True)]
     for t, (reward, terminated, done, real) in enumerate([*steps, (8, True, True, True)]):
         step = step_of([reward], [terminated], [done], [real])
-        new = flash.look_ahead(pending, np.full((1, 1), t), np.zeros((1, 1)), step, args)
+        new = flash.look_ahead(pending, np.full((1, 1), t), np.zeros((1, 1)), step, gamma=0.5, n_step=2)
         stored += zip(new["obs"][:, 0], new["returns"], new["discounts"])
     assert stored == [(0, 1 + 2 / 2, 0.25), (2, 2 + 4 / 2, 0.25), (3, 4, 0.5), (4, 8, 0)]
 
 
-def test_the_weights_have_their_lengths_after_training():
-    args = args_for("Target-v0", learning_rate=0.05, num_blocks=2)
+def stored_discounts(run):
+    return np.concatenate([np.load(path)["discounts"] for path in sorted(run.glob("replay/steps/*.npz"))]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("ending", "n_step", "first", "later"),
+    [
+        ("truncated", None, [0.5] * 4, [0.5] * 4),
+        ("terminated", None, [0.5, 0.5, 0.5, 0], [0.125, 0, 0, 0]),
+        ("terminated", 1, [0.5, 0.5, 0.5, 0], [0.5, 0.5, 0.5, 0]),
+        ("truncated", 2, [0.25, 0.25, 0.25, 0.5], [0.25, 0.25, 0.25, 0.5]),
+    ],
+)
+def test_targets_look_three_steps_ahead_after_a_termination_and_a_resume(ending, n_step, first, later, monkeypatch):
+    flags = dict(gamma=0.5, n_step=n_step, num_envs=1, total_timesteps=96, run_dir=Path("run"))
+    args = args_for(env_kwargs=dict(length=4, ending=ending), **flags)
+    unfinished(monkeypatch, args, script=flash)
+    assert stored_discounts(flash.train(args)) == first + 23 * later
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_a_critics_other_rows_count_only_in_batch_statistics(batch_norm):
+    args = args_for(batch_norm=batch_norm)
+    critic, inputs = flash.Agent(args, flash.read_spaces(args)).critics[0], torch.randn(16, 2)
+    half = critic(inputs, slice(8, None))
+    torch.testing.assert_close(half, critic(inputs)[8:])
+    assert torch.allclose(half, critic(inputs[8:]), atol=1e-5) != batch_norm
+
+
+@pytest.mark.parametrize(
+    ("preset", "taus", "sigmas"), [("cpu", (0.02, 0.09), (0.2, 0.2 * 0.3**0.5)), ("paper", (0.01, 0.01), (0.2, 0.2))]
+)
+def test_tau_and_sigma_at_the_start_and_half_way(preset, taus, sigmas, monkeypatch):
+    seen_taus, seen_sigmas, actor_loss = [], [], flash.actor_loss
+    monkeypatch.setattr(flash, "soft_update", lambda _, __, tau: seen_taus.append(tau))
+    monkeypatch.setattr(flash, "actor_loss", lambda *x: seen_sigmas.append(x[-1].item()) or actor_loss(*x))
+    schedule = dict(num_envs=2, learning_starts=0, train_frequency=1, total_timesteps=32, n_step=1)
+    flash.train(args_for(env_kwargs=dict(length=99), preset=preset, target_sigma=0.2, **schedule))
+    assert seen_taus[::16] == pytest.approx(taus) and seen_sigmas[::8] == pytest.approx(sigmas)
+
+
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_the_weights_have_their_lengths_after_training(batch_norm):
+    args = args_for("Target-v0", learning_rate=0.05, num_blocks=2, batch_norm=batch_norm)
     agent, start = load_agent(flash.train(args), flash), flash.Agent(args, flash.read_spaces(args))
     assert not torch.equal(agent.actor.norm.weight, start.actor.norm.weight)
     sizes = [x.weight.norm(dim=1) for x in agent.modules() if isinstance(x, nn.Linear)]
@@ -105,10 +150,10 @@ def test_an_action_does_not_depend_on_the_rest_of_its_batch():
 
 
 def test_the_actors_loss_reaches_no_critic_and_moves_alpha_towards_the_target_entropy():
-    args = args_for(target_sigma=0.4)
+    args = args_for()
     agent = flash.Agent(args, flash.read_spaces(args))
     batch = flash.Transitions(*torch.randn(3, 64, 1), torch.zeros(64), torch.zeros(64))
-    parts = flash.actor_loss(agent, batch, torch.randn(64, 1), args)
+    parts = flash.actor_loss(agent, batch, torch.randn(64, 1), torch.tensor(0.4))
     (parts["actor_loss"] + parts["alpha_loss"]).backward()
     assert all(p.grad is None for p in agent.critics.parameters()) and agent.actor.embed.weight.grad.any()
     target = 0.5 * math.log(2 * math.pi * math.e * 0.16)
@@ -163,6 +208,7 @@ def test_the_papers_preset_has_its_size_and_a_flag_wins_over_it():
     assert [tuple(block[0].weight.shape) for block in agent.critics[1].blocks] == [(1024, 256)] * 2
     assert [tuple(block[0].weight.shape) for block in agent.actor.blocks] == [(512, 128)] * 2
     assert (args.batch_size, args.train_frequency, args.learning_rate, args.num_envs) == (512, 1, 3e-4, 2)
+    assert isinstance(agent.critics[0].blocks[0][1], nn.BatchNorm1d) and (args.pessimism, args.n_step) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -192,10 +238,10 @@ def test_it_learns_in_any_units(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_blocks", [1, 2])
-def test_it_learns_with_constant_observations(num_blocks, monkeypatch):
+@pytest.mark.parametrize("size", [{}, dict(num_blocks=2, batch_norm=True)], ids=str)
+def test_it_learns_with_constant_observations(size, monkeypatch):
     monkeypatch.setattr(toy_envs.Target, "observe", lambda _: np.ones(1, np.float32))
-    run = flash.train(args_for("Target-v0", total_timesteps=3200, num_blocks=num_blocks))
+    run = flash.train(args_for("Target-v0", total_timesteps=3200, **size))
     assert result(run)["eval_return"] > -0.3  # the middle of the bounds costs 1.25
 
 
